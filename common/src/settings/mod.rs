@@ -1,0 +1,154 @@
+//! Every setting, declared once. Flags keep SGLang's names.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use serde::{Deserialize, Serialize};
+
+/// The variable that holds the cluster's shared secret. It is no flag, so that `ps` cannot show it.
+pub const TOKEN_VARIABLE: &str = "LOCKSTEP_CLUSTER_TOKEN";
+
+/// What the router decides for the whole cluster. Ranks get a copy, so nodes cannot disagree.
+#[derive(Args, Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    /// A model folder, or the name of a model on the Hugging Face hub
+    #[arg(long, visible_alias = "model")]
+    pub model_path: String,
+
+    /// The model's name in the API [default: the model path]
+    #[arg(long)]
+    pub served_model_name: Option<String>,
+
+    /// The address that HTTP listens on
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: String,
+
+    /// The port that HTTP listens on
+    #[arg(long, default_value_t = 30000)]
+    pub port: u16,
+
+    /// Where the model runs; auto takes CUDA where there is a GPU
+    #[arg(long, value_enum, default_value_t = Device::Auto)]
+    pub device: Device,
+
+    /// The type of the weights in memory; auto keeps the checkpoint's own
+    #[arg(long, value_enum, default_value_t = DtypeChoice::Auto)]
+    pub dtype: DtypeChoice,
+
+    /// Where weights come from; dummy makes random ones and needs no weight files
+    #[arg(long, value_enum, default_value_t = LoadFormat::Auto)]
+    pub load_format: LoadFormat,
+
+    /// Tensor-parallel ranks, over all nodes
+    #[arg(long, visible_aliases = ["tp", "tensor-parallel-size"], default_value_t = 1, value_parser = positive)]
+    pub tp_size: usize,
+
+    /// Nodes that the ranks are spread over
+    #[arg(long, default_value_t = 1, value_parser = positive)]
+    pub nnodes: usize,
+
+    /// The host:port at which workers reach the router
+    #[arg(long, visible_alias = "nccl-init-addr")]
+    pub dist_init_addr: Option<String>,
+
+    /// The most tokens in a prompt plus its output [default: the model's]
+    #[arg(long, value_parser = positive)]
+    pub context_length: Option<usize>,
+
+    /// The share of a GPU's memory that Lockstep fills with weights, workspace and KV
+    #[arg(long, default_value_t = 0.9, value_parser = fraction)]
+    pub mem_fraction_static: f64,
+
+    /// Tokens in the KV pool [default: all that fit on a GPU, a modest pool on CPU]
+    #[arg(long, value_parser = positive)]
+    pub max_total_tokens: Option<usize>,
+
+    /// Requests that run at once
+    #[arg(long, default_value_t = 256, value_parser = positive)]
+    pub max_running_requests: usize,
+
+    /// Tokens in one step; longer prompts are split [default: 8192 on a GPU, 512 on CPU]
+    #[arg(long, value_parser = positive)]
+    pub chunked_prefill_size: Option<usize>,
+
+    /// Computes every prompt afresh instead of reusing cached prefixes
+    #[arg(long)]
+    pub disable_radix_cache: bool,
+
+    /// Launches decode kernels one by one instead of as CUDA graphs
+    #[arg(long)]
+    pub disable_cuda_graph: bool,
+
+    /// The least severe messages to log
+    #[arg(long, value_enum, ignore_case = true, default_value_t = LogLevel::Info)]
+    pub log_level: LogLevel,
+}
+
+impl Settings {
+    /// The most rows in one step. A CPU's steps are kept short so that streams stay smooth.
+    pub fn step_tokens(&self, on_gpu: bool) -> usize {
+        self.chunked_prefill_size.unwrap_or(if on_gpu { 8192 } else { 512 })
+    }
+}
+
+/// What each node decides for itself.
+#[derive(Args, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct NodeSettings {
+    /// The first GPU that this node's ranks use
+    #[arg(long, default_value_t = 0)]
+    pub base_gpu_id: usize,
+
+    /// CPU threads for each rank [default: the node's cores, divided among its ranks]
+    #[arg(long, value_parser = positive)]
+    pub threads: Option<usize>,
+
+    /// The address at which CPU ranks on other nodes reach this node's [default: the one that it
+    /// reaches the router from]
+    #[arg(long)]
+    pub advertise_addr: Option<std::net::IpAddr>,
+
+    /// A TOML or YAML file of settings
+    #[arg(long)]
+    pub config: Option<PathBuf>,
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Device {
+    Auto,
+    Cuda,
+    Cpu,
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum DtypeChoice {
+    Auto,
+    Bfloat16,
+    #[value(alias = "half")]
+    Float16,
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LoadFormat {
+    #[value(alias = "safetensors")]
+    Auto,
+    Dummy,
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LogLevel {
+    Debug,
+    Info,
+    #[value(alias = "warn")]
+    Warning,
+    Error,
+}
+
+fn positive(text: &str) -> Result<usize, &'static str> {
+    let number = text.parse::<i32>().ok().filter(|&number| number > 0);
+    number.map(|number| number as usize).ok_or("expected a whole number from 1 to 2147483647")
+}
+
+fn fraction(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|&number| number > 0.0 && number <= 1.0);
+    number.ok_or("expected a number above 0 and at most 1")
+}

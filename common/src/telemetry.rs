@@ -1,0 +1,42 @@
+//! Logging, and how a process reports that it cannot go on.
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::settings::LogLevel;
+
+/// Sends logs to standard error. Libraries speak only of their errors.
+pub fn init(level: LogLevel) {
+    let level = match level {
+        LogLevel::Debug => Level::DEBUG,
+        LogLevel::Info => Level::INFO,
+        LogLevel::Warning => Level::WARN,
+        LogLevel::Error => Level::ERROR,
+    };
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_target(false);
+    let targets = Targets::new().with_default(Level::ERROR).with_target("lockstep", level);
+    tracing_subscriber::registry().with(lines).with(targets).init();
+}
+
+/// Turns a process's outcome into its exit status, and a failure into one line that names the cause.
+pub fn exit_code(outcome: anyhow::Result<()>) -> ExitCode {
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {}", one_line(&error));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// An error and its causes, on one line.
+pub fn one_line(error: &anyhow::Error) -> String {
+    format!("{error:#}").split_whitespace().collect::<Vec<_>>().join(" ")
+}

@@ -1,0 +1,47 @@
+//! The work of one step, as a backend sees it.
+
+/// Consecutive tokens of one sequence. They are consecutive rows of the batch too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    pub slot: usize,
+    /// The position of the first token. All tokens before it have KV.
+    pub start: usize,
+    pub len: usize,
+}
+
+/// A row whose logits are wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pick {
+    pub row: usize,
+    pub slot: usize,
+    /// The position of the token that the row predicts.
+    pub position: usize,
+    /// Whether to draw that token and append it to the slot, or to score the one that is there.
+    pub sample: bool,
+    /// How many of the likeliest tokens to report: at most the vocabulary, and `MAX_TOP_LOGPROBS`.
+    pub top: usize,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    /// At most one for each slot.
+    pub spans: Vec<Span>,
+    /// In order of rows. They are worked off in rounds of `Setup::picks_per_round`.
+    pub picks: Vec<Pick>,
+}
+
+impl Batch {
+    pub fn rows(&self) -> usize {
+        self.spans.iter().map(|span| span.len).sum()
+    }
+
+    /// Whether every span is one row, and every row is picked.
+    pub fn is_decode(&self) -> bool {
+        self.rows() == self.spans.len() && self.picks.len() == self.spans.len()
+    }
+
+    /// Each row's slot and position.
+    pub fn tokens(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.spans.iter().flat_map(|span| (0..span.len).map(|row| (span.slot, span.start + row)))
+    }
+}

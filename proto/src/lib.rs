@@ -1,0 +1,12 @@
+//! Lockstep's gRPC services, generated from the `.proto` files in this folder.
+
+/// The link between the router and its workers and ranks.
+pub mod cluster {
+    tonic::include_proto!("lockstep.cluster.v1");
+
+    /// The metadata key under which a call carries the cluster token.
+    pub const TOKEN_KEY: &str = "lockstep-token-bin";
+
+    /// One plan can admit many long prompts, which gRPC's default of 4 MiB would refuse.
+    pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
+}
