@@ -69,6 +69,7 @@ pub struct Choice {
 }
 
 /// SplitMix64's finaliser: a bijection in which every input bit moves every output bit.
+#[inline]
 pub fn mix(bits: u64) -> u64 {
     let bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -85,7 +86,17 @@ pub fn derive_seed(seed: u64, index: u64) -> u64 {
 /// The uniform draw takes 32 bits and is used as a distance from one. Floats are densest near zero,
 /// so the upper tail, which is where unlikely tokens win, keeps its precision.
 pub fn gumbel(key: u64, token: Token) -> f32 {
-    let bits = (mix(key ^ u64::from(token)) >> 32) as u32;
-    let distance = ((bits as f32 + 0.5) / 2f32.powi(32)).min(1.0 - f32::EPSILON);
+    let distance = ((noise_bits(key, token) as f32 + 0.5) / 2f32.powi(32)).min(1.0 - f32::EPSILON);
     -(-(-distance).ln_1p()).ln()
+}
+
+/// At least [`gumbel`], and much cheaper: the noise is below `-ln(distance)`.
+#[inline]
+pub fn gumbel_bound(key: u64, token: Token) -> f32 {
+    (noise_bits(key, token).leading_zeros() + 1) as f32 * 0.7
+}
+
+#[inline]
+fn noise_bits(key: u64, token: Token) -> u32 {
+    (mix(key ^ u64::from(token)) >> 32) as u32
 }
