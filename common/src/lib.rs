@@ -6,6 +6,7 @@ pub mod model;
 pub mod plan;
 pub mod sampling;
 pub mod settings;
+pub mod split;
 pub mod telemetry;
 mod wire;
 

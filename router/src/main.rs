@@ -1,1 +1,104 @@
-fn main() {}
+//! Puts the router together. This is the only file of it that knows the worker crate.
+
+use std::collections::HashMap;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use axum::serve::ListenerExt;
+use clap::Parser;
+use lockstep_common::files::{ModelFiles, Need};
+use lockstep_common::model::ModelConfig;
+use lockstep_common::settings::{self, NodeSettings, Parsed, Settings};
+use lockstep_common::telemetry;
+use lockstep_router::cluster::Cluster;
+use lockstep_router::handle::EngineHandle;
+use lockstep_router::request::Limits;
+use lockstep_router::text::Text;
+use lockstep_router::{api, engine};
+use lockstep_worker::Node;
+use tokio::net::TcpListener;
+
+/// Settings that may differ when the same command runs on every node.
+const PER_NODE: [&str; 5] = ["model_path", "host", "port", "dist_init_addr", "log_level"];
+
+/// Serves a language model over HTTP, on this machine or across several.
+#[derive(Parser)]
+#[command(name = "router", version)]
+struct Flags {
+    #[command(flatten)]
+    settings: Settings,
+
+    /// Also runs this node's ranks; above 0, runs only those, as `worker` does
+    #[arg(long, requires = "dist_init_addr")]
+    node_rank: Option<usize>,
+
+    #[command(flatten)]
+    local: NodeSettings,
+}
+
+fn main() -> ExitCode {
+    lockstep_worker::run_if_rank().unwrap_or_else(|| telemetry::exit_code(run()))
+}
+
+#[tokio::main]
+async fn run() -> Result<()> {
+    let Parsed { settings: Flags { settings, node_rank, local }, given } = settings::parse()?;
+    telemetry::init(settings.log_level);
+    let node = Node {
+        node_rank: node_rank.unwrap_or(0),
+        router: settings.dist_init_addr.clone().unwrap_or_default(),
+        token: settings::cluster_token(),
+        model_path: Some(settings.model_path.clone()),
+        local,
+        expected: shared_settings(&settings, &given)?,
+    };
+    match node_rank {
+        Some(1..) => node.supervise().await,
+        Some(0) => serve(&settings, Some(node)).await,
+        None => serve(&settings, settings.dist_init_addr.is_none().then_some(node)).await,
+    }
+}
+
+async fn serve(settings: &Settings, own_node: Option<Node>) -> Result<()> {
+    let files = ModelFiles::locate(&settings.model_path, Need::Description).await?;
+    let model = ModelConfig::read(&files)?;
+    let limits = Limits { vocab: model.vocab, context: model.context(settings.context_length)? };
+    let listener = TcpListener::bind((&*settings.host, settings.port)).await;
+    let listener = listener
+        .with_context(|| format!("cannot listen on {}:{}", settings.host, settings.port))?;
+    let mut cluster = Cluster::start(settings, &model).await?;
+    let (handle, inbox) = EngineHandle::new();
+
+    let (router, token) = (cluster.address.to_string(), cluster.token.clone());
+    let ranks = async {
+        let Some(node) = own_node else {
+            tracing::info!("waiting for workers at {router}");
+            return std::future::pending().await;
+        };
+        Node { router, token, ..node }.supervise().await
+    };
+    // The tokenizer loads while the ranks do.
+    let http = async {
+        let text = tokio::task::spawn_blocking(move || Text::load(&files, &model)).await??;
+        tracing::info!("listening on http://{}", listener.local_addr()?);
+        let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
+        Ok(axum::serve(listener, api::routes(handle, text, settings)).await?)
+    };
+    let outcome = tokio::select! {
+        biased;
+        outcome = http => outcome,
+        outcome = ranks => outcome,
+        outcome = engine::run(&mut cluster, inbox, settings, limits) => outcome,
+    };
+    if let Err(error) = &outcome {
+        cluster.dismiss(&telemetry::one_line(error)).await;
+    }
+    outcome
+}
+
+/// The settings that were given here and that the whole cluster shares, as JSON by name.
+fn shared_settings(settings: &Settings, given: &[String]) -> Result<HashMap<String, String>> {
+    let values = serde_json::to_value(settings)?;
+    let shared = given.iter().filter(|name| !PER_NODE.contains(&name.as_str()));
+    Ok(shared.filter_map(|name| Some((name.clone(), values.get(name)?.to_string()))).collect())
+}

@@ -1,12 +1,20 @@
 //! Every setting, declared once. Flags keep SGLang's names.
 
+mod layers;
+
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
+pub use self::layers::{Parsed, parse};
+
 /// The variable that holds the cluster's shared secret. It is no flag, so that `ps` cannot show it.
 pub const TOKEN_VARIABLE: &str = "LOCKSTEP_CLUSTER_TOKEN";
+
+pub fn cluster_token() -> Option<String> {
+    std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.is_empty())
+}
 
 /// What the router decides for the whole cluster. Ranks get a copy, so nodes cannot disagree.
 #[derive(Args, Clone, Debug, PartialEq, Serialize, Deserialize)]
