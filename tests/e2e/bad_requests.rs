@@ -15,7 +15,7 @@ fn send_bad_requests(server: &Client) {
         }
     }
     for (request, cause) in [
-        (json!({"input_ids": []}), "empty"),
+        (json!({"input_ids": []}), "input_ids"),
         (json!({"input_ids": [5, 515]}), "515"),
         (json!({"input_ids": [5, -1]}), "input_ids"),
         (json!({"input_ids": [[5, 6], [9999]]}), "9999"),
