@@ -3,7 +3,7 @@
 use std::ops::Deref;
 
 use lockstep_common::ids::Token;
-use lockstep_common::sampling::{Choice, Sampling};
+use lockstep_common::sampling::{Choice, MAX_TOP_LOGPROBS, Sampling};
 
 /// One sequence to generate, not yet checked.
 #[derive(Clone, Debug, PartialEq)]
@@ -32,15 +32,87 @@ pub struct Limits {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request(Draft);
 
-/// Why a draft was refused, in words for the client.
+/// Why a draft was refused, in words for the client: the field at fault, a colon, and the cause.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{0}")]
 pub struct Invalid(pub String);
 
+impl Invalid {
+    /// The field and the cause, for a route that knows the field by another name.
+    pub fn parts(&self) -> (&str, &str) {
+        self.0.split_once(": ").unwrap_or(("request", &self.0))
+    }
+}
+
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err(Invalid(format!($($message)+)));
+        }
+    };
+}
+
 impl Request {
-    pub fn check(draft: Draft, _limits: Limits) -> Result<Self, Invalid> {
+    /// The one validator. Nothing behind it checks a request again.
+    pub fn check(mut draft: Draft, limits: Limits) -> Result<Self, Invalid> {
+        let Limits { vocab, context } = limits;
+        let (prompt, output) = (draft.prompt.len(), draft.max_new_tokens);
+        require!(prompt > 0, "prompt: there must be at least one token");
+        require!(
+            prompt < context,
+            "prompt: {prompt} tokens leave no room for output in the context of {context} tokens"
+        );
+        require!(
+            output <= context - prompt,
+            "max_new_tokens: {output} tokens after a prompt of {prompt} are beyond the context of \
+             {context} tokens, which leaves room for {}",
+            context - prompt
+        );
+        for (field, tokens) in [("prompt", &draft.prompt), ("stop_token_ids", &draft.stop_tokens)] {
+            let largest = tokens.iter().max().map_or(0, |&token| token as usize);
+            require!(
+                largest < vocab,
+                "{field}: token id {largest} is outside the model's vocabulary of {vocab}"
+            );
+        }
+        let (top, most) = (draft.top_logprobs, MAX_TOP_LOGPROBS.min(vocab));
+        require!(top <= most, "top_logprobs: expected at most {most}, not {top}");
+        require!(
+            draft.score_from.is_none_or(|position| (1..prompt).contains(&position)),
+            "score_from: expected a position after the first of the prompt's {prompt} tokens"
+        );
+        draft.sampling = check_sampling(draft.sampling, vocab)?;
         Ok(Self(draft))
     }
+
+    /// Another sample of the same request.
+    pub fn with_seed(&self, seed: u64) -> Self {
+        Self(Draft { sampling: Sampling { seed, ..self.sampling }, ..self.0.clone() })
+    }
+}
+
+/// Also settles the ways of saying one thing, so that ranks see only one of them.
+fn check_sampling(sampling: Sampling, vocab: usize) -> Result<Sampling, Invalid> {
+    // Both of these divide logits, so both have the same floor.
+    let (floor, repetition) = (Sampling::MIN_TEMPERATURE, sampling.repetition_penalty);
+    for (field, value, range, in_words) in [
+        ("temperature", sampling.temperature, 0.0..=f32::MAX, "from 0 up"),
+        ("top_p", sampling.top_p, f32::MIN_POSITIVE..=1.0, "above 0 and at most 1"),
+        ("min_p", sampling.min_p, 0.0..=1.0, "from 0 to 1"),
+        ("frequency_penalty", sampling.frequency_penalty, -2.0..=2.0, "from -2 to 2"),
+        ("presence_penalty", sampling.presence_penalty, -2.0..=2.0, "from -2 to 2"),
+        ("repetition_penalty", repetition, floor..=2.0, "from 0.00001 to 2"),
+    ] {
+        require!(range.contains(&value), "{field}: expected a number {in_words}, not {value}");
+    }
+    Ok(if sampling.temperature < floor || sampling.top_k == 1 {
+        Sampling { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, ..sampling }
+    } else if sampling.top_k as usize >= vocab {
+        Sampling { top_k: 0, ..sampling }
+    } else {
+        sampling
+    })
 }
 
 impl Deref for Request {
@@ -71,4 +143,67 @@ pub enum Finish {
     Length,
     /// The server could not go on with this request, for the reason given.
     Failed(String),
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check(change: impl FnOnce(&mut Draft)) -> Result<Request, Invalid> {
+        let mut draft = Draft {
+            prompt: vec![1, 2, 19],
+            max_new_tokens: 7,
+            stop_tokens: vec![19],
+            sampling: Sampling { temperature: 0.5, top_k: 5, top_p: 0.9, ..Sampling::GREEDY },
+            top_logprobs: 20,
+            score_from: Some(2),
+        };
+        change(&mut draft);
+        Request::check(draft, Limits { vocab: 20, context: 10 })
+    }
+
+    #[test]
+    fn a_step_beyond_any_limit_is_refused_by_name() {
+        assert!(check(|_| {}).is_ok());
+        let refuses = |field, change: fn(&mut Draft)| {
+            assert_eq!(check(change).unwrap_err().parts().0, field);
+        };
+        refuses("prompt", |draft| draft.prompt.clear());
+        refuses("prompt", |draft| draft.prompt[0] = 20);
+        refuses("prompt", |draft| (draft.prompt, draft.max_new_tokens) = (vec![1; 10], 0));
+        refuses("max_new_tokens", |draft| draft.max_new_tokens = 8);
+        refuses("max_new_tokens", |draft| draft.max_new_tokens = usize::MAX);
+        refuses("stop_token_ids", |draft| draft.stop_tokens.push(20));
+        refuses("top_logprobs", |draft| draft.top_logprobs = 21);
+        refuses("score_from", |draft| draft.score_from = Some(0));
+        refuses("score_from", |draft| draft.score_from = Some(3));
+        refuses("top_p", |draft| draft.sampling.top_p = 0.0);
+        refuses("repetition_penalty", |draft| draft.sampling.repetition_penalty = 1e-30);
+    }
+
+    #[test]
+    fn every_float_is_finite_and_in_range() {
+        let floats: [fn(&mut Sampling) -> &mut f32; 6] = [
+            |sampling| &mut sampling.temperature,
+            |sampling| &mut sampling.top_p,
+            |sampling| &mut sampling.min_p,
+            |sampling| &mut sampling.frequency_penalty,
+            |sampling| &mut sampling.presence_penalty,
+            |sampling| &mut sampling.repetition_penalty,
+        ];
+        for float in floats {
+            for value in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, -2.5] {
+                assert!(check(|draft| *float(&mut draft.sampling) = value).is_err(), "{value}");
+            }
+        }
+    }
+
+    #[test]
+    fn greedy_and_uncut_sampling_have_one_spelling_each() {
+        let sampling = |change: fn(&mut Draft)| check(change).unwrap().sampling;
+        assert_eq!(sampling(|draft| draft.sampling.temperature = 1e-6), Sampling::GREEDY);
+        assert_eq!(sampling(|draft| draft.sampling.top_k = 1), Sampling::GREEDY);
+        assert_eq!(sampling(|draft| draft.sampling.top_k = 20).top_k, 0);
+        assert_eq!(sampling(|draft| draft.sampling.top_k = 19).top_k, 19);
+    }
 }

@@ -1,1 +1,156 @@
-//! .
+//! The HTTP routes. They know the engine only through its handle.
+//!
+//! A call's `fields` are read by its route (`generate`, `completions` or `chat`) into a `job` of
+//! checked requests. Each request's tokens become text in `output`, and `reply` sends that in the
+//! route's shape.
+
+mod chat;
+mod completions;
+mod error;
+mod fields;
+mod generate;
+mod job;
+mod openai;
+mod options;
+mod output;
+mod reply;
+
+use std::num::NonZero;
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use axum::extract::rejection::BytesRejection;
+use axum::extract::{DefaultBodyLimit, State};
+use axum::http::header::CONTENT_TYPE;
+use axum::http::{HeaderMap, Method, StatusCode, Uri};
+use axum::response::Response;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use lockstep_common::settings::Settings;
+use serde_json::{Value, json};
+use tokio::sync::Semaphore;
+
+use self::error::{ApiError, Result};
+use self::fields::Fields;
+use self::job::Job;
+use self::reply::Route;
+use crate::handle::EngineHandle;
+use crate::request::Limits;
+use crate::text::Text;
+
+const MAX_BODY_BYTES: usize = 16 << 20;
+
+struct App {
+    engine: EngineHandle,
+    text: Arc<Text>,
+    served_model: String,
+    created: i64,
+    /// A permit for each thread that may do blocking work.
+    pool: Arc<Semaphore>,
+}
+
+pub fn routes(engine: EngineHandle, text: Text, settings: &Settings) -> Router {
+    let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+    let app = App {
+        engine,
+        text: Arc::new(text),
+        served_model: settings.served_model_name.as_ref().unwrap_or(&settings.model_path).clone(),
+        created: jiff::Timestamp::now().as_second(),
+        // At least two, so that one huge prompt does not hold up every other.
+        pool: Arc::new(Semaphore::new(cores.clamp(2, 16))),
+    };
+    let refuse = |status| {
+        move |method: Method, uri: Uri| async move {
+            ApiError::new(status, format_args!("there is no route for {method} {}", uri.path()))
+        }
+    };
+    Router::new()
+        .route("/generate", post(answer::<generate::Generate>))
+        .route("/v1/completions", post(answer::<completions::Completions>))
+        .route("/v1/chat/completions", post(answer::<chat::Chat>))
+        .route("/v1/models", get(models))
+        .route("/health", get(async |State(app): State<Arc<App>>| app.limits().map(drop)))
+        .route("/live", get(async || ()))
+        .fallback(refuse(StatusCode::NOT_FOUND))
+        .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .with_state(Arc::new(app))
+}
+
+impl App {
+    fn limits(&self) -> Result<Limits> {
+        let not_ready = || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the model is not ready");
+        self.engine.limits().ok_or_else(not_ready)
+    }
+
+    /// Runs work that grows with a call's size away from the threads that stream.
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let permit = self.pool.clone().acquire_owned().await.map_err(ApiError::internal)?;
+        let task = tokio::task::spawn_blocking(move || {
+            // The work holds the permit, because it goes on even if the client leaves.
+            let _permit = permit;
+            work()
+        });
+        task.await.map_err(ApiError::internal)?
+    }
+}
+
+/// When a client disconnects, this future or the stream that it returned is dropped, and with it
+/// the call's requests.
+async fn answer<R: Route>(
+    State(app): State<Arc<App>>,
+    headers: HeaderMap,
+    body: Result<Bytes, BytesRejection>,
+) -> Result<Response> {
+    let body = json_body(&headers, body)?;
+    let mut job = Job::new(app.text.clone(), app.limits()?);
+    let served_model = app.served_model.clone();
+    let read = app.blocking(move || {
+        let mut fields = Fields::parse(&body)?;
+        let streamed = fields.read_or("stream", false)?;
+        Ok((streamed, R::read(fields, &mut job, &served_model)?, job))
+    });
+    let (streamed, route, job) = read.await?;
+    let samples = job.samples();
+    let deltas = job.start(&app.engine);
+    if streamed {
+        return reply::stream(route, deltas).await;
+    }
+    let outputs = reply::gather(deltas, samples).await?;
+    app.blocking(move || Ok(route.collect(outputs))).await
+}
+
+fn json_body(headers: &HeaderMap, body: Result<Bytes, BytesRejection>) -> Result<Bytes> {
+    let body = body.map_err(|rejection| match rejection.status() {
+        status @ StatusCode::PAYLOAD_TOO_LARGE => {
+            ApiError::new(status, format_args!("the body is over {MAX_BODY_BYTES} bytes"))
+        }
+        status => ApiError::new(status, rejection.body_text()),
+    })?;
+    let kind = headers.get(CONTENT_TYPE).map(|kind| kind.as_bytes().to_ascii_lowercase());
+    if kind.is_some_and(|kind| !kind.starts_with(b"application/json")) {
+        return Err(ApiError::invalid("Content-Type", "expected application/json"));
+    }
+    Ok(body)
+}
+
+/// Benchmarks poll this to learn that the server is up, so it too waits for the model.
+async fn models(State(app): State<Arc<App>>) -> Result<Json<Value>> {
+    let model = json!({
+        "id": app.served_model,
+        "object": "model",
+        "created": app.created,
+        "owned_by": "lockstep",
+        "root": app.served_model,
+        "parent": null,
+        "max_model_len": app.limits()?.context,
+    });
+    Ok(Json(json!({"object": "list", "data": [model]})))
+}
+
+fn unique_id() -> String {
+    format!("{:032x}", rand::random::<u128>())
+}
