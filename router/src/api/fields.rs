@@ -12,8 +12,8 @@ use serde_json::value::RawValue;
 
 use super::error::{ApiError, Result};
 
-/// The most bytes in a name that replies repeat.
-const MAX_NAME_BYTES: usize = 1024;
+/// The most bytes in a value that should be a word or two, such as a name that replies repeat.
+const MAX_SHORT_BYTES: usize = 1024;
 
 /// A field that would change the result and is not implemented, with the JSON values, if any, at
 /// which it changes nothing.
@@ -69,7 +69,9 @@ impl<'a> Fields<'a> {
     pub fn refuse(&mut self, unsupported: &[Unsupported]) -> Result<()> {
         for (name, neutral) in unsupported {
             let Some(field) = self.take(name) else { continue };
-            let value: Value = field.parse()?;
+            // A neutral value is short, so a long one is not worth building.
+            let value =
+                if field.json.len() <= MAX_SHORT_BYTES { field.parse()? } else { Value::Null };
             let is_value = |json: &&str| {
                 let neutral: Value = json.parse().expect("neutral values are JSON");
                 neutral == value || neutral.is_number() && neutral.as_f64() == value.as_f64()
@@ -104,7 +106,7 @@ impl<'a> Field<'a> {
 
     pub fn name(&self) -> Result<String> {
         let name: String = self.parse()?;
-        self.at_most(name.len(), MAX_NAME_BYTES, "bytes")?;
+        self.at_most(name.len(), MAX_SHORT_BYTES, "bytes")?;
         Ok(name)
     }
 

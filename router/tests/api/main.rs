@@ -1,0 +1,9 @@
+//! The routes over real HTTP, in front of an engine that each test plays itself.
+
+mod generate;
+mod model;
+mod openai;
+mod output;
+mod refusals;
+mod server;
+mod templates;
