@@ -7,6 +7,7 @@ mod batch;
 pub mod cpu;
 pub mod cuda;
 mod host;
+pub mod twin;
 
 pub use backend::{Backend, HeadNorms, Heads, Pending, Setup, Stage};
 pub use batch::{Batch, Pick, Span};

@@ -1,0 +1,201 @@
+//! Turns kernel sources into machine code with NVRTC, and keeps it on disk.
+
+use std::ffi::{CStr, CString};
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use cudarc::nvrtc::{result, sys};
+use sha2::{Digest, Sha256};
+
+use crate::Dtype;
+
+macro_rules! sources {
+    ($($name:literal),*) => { [$(($name, include_str!(concat!("kernels/", $name)))),*] };
+}
+
+const SOURCES: &[(&str, &str)] = &sources![
+    "attention.cu",
+    "common.cuh",
+    "pages.cuh",
+    "product.cu",
+    "rotate.cu",
+    "rows.cu",
+    "sampling.cu",
+    "step.cuh"
+];
+
+/// A source file, specialised by the macros that the host defines for it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Unit {
+    file: &'static str,
+    defines: Vec<(&'static str, usize)>,
+}
+
+impl Unit {
+    pub fn new(file: &'static str, dtype: Dtype, defines: &[(&'static str, usize)]) -> Self {
+        Self { file, defines: [&[("F16", usize::from(dtype == Dtype::F16))], defines].concat() }
+    }
+
+    /// Returns the cubin for an architecture such as `sm_90a`, and the assembler's report.
+    pub fn compile(&self, architecture: &str) -> Result<(Vec<u8>, String)> {
+        // Line numbers cost nothing at run time, and let sanitizers and profilers name the source.
+        let mut options = ["-std=c++17", "-default-device", "-lineinfo", "--ptxas-options=-v"]
+            .map(String::from)
+            .to_vec();
+        options.push(format!("--gpu-architecture={architecture}"));
+        options.extend(self.defines.iter().map(|(name, value)| format!("-D{name}={value}")));
+
+        let program = Program::including(self.file)?;
+        // SAFETY: the program is live.
+        let (outcome, log) = unsafe {
+            (result::compile_program(program.0, &options), result::get_program_log(program.0)?)
+        };
+        let log = CStr::from_bytes_until_nul(bytemuck::cast_slice(&log))?.to_string_lossy();
+        let errors = || log.lines().filter(|line| line.contains("error")).collect::<Vec<_>>();
+        ensure!(
+            outcome.is_ok(),
+            "NVRTC cannot compile {} for {architecture}: {}",
+            self.file,
+            errors().join("; ")
+        );
+        Ok((program.cubin()?, log.into_owned()))
+    }
+}
+
+struct Program(sys::nvrtcProgram);
+
+impl Program {
+    fn including(file: &str) -> Result<Self> {
+        let mut strings = Vec::new();
+        for (name, text) in SOURCES {
+            strings.push((CString::new(*name)?, CString::new(*text)?));
+        }
+        let (names, texts): (Vec<_>, Vec<_>) =
+            strings.iter().map(|(name, text)| (name.as_ptr(), text.as_ptr())).unzip();
+        let main = CString::new(format!("#include \"{file}\""))?;
+        let mut program = std::ptr::null_mut();
+        // SAFETY: the strings outlive the call, which copies them, and both lists are as long as said.
+        unsafe {
+            sys::nvrtcCreateProgram(
+                &mut program,
+                main.as_ptr(),
+                c"lockstep".as_ptr(),
+                names.len() as i32,
+                texts.as_ptr(),
+                names.as_ptr(),
+            )
+        }
+        .result()?;
+        Ok(Self(program))
+    }
+
+    fn cubin(&self) -> Result<Vec<u8>> {
+        let mut size = 0;
+        // SAFETY: the program is live, and the buffer has the size that NVRTC asked for.
+        unsafe {
+            sys::nvrtcGetCUBINSize(self.0, &mut size).result()?;
+            let mut cubin = vec![0u8; size];
+            sys::nvrtcGetCUBIN(self.0, cubin.as_mut_ptr().cast()).result()?;
+            Ok(cubin)
+        }
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // SAFETY: nothing uses the program after this.
+        let _ = unsafe { result::destroy_program(self.0) };
+    }
+}
+
+/// Results that hold for one version of the sources on one kind of machine.
+///
+/// An entry is its own checksum and then its bytes, and it appears whole or not at all. So ranks
+/// may race to fill it, and a damaged or unwritable cache only costs time.
+pub struct Cache {
+    folder: Option<PathBuf>,
+    scope: Sha256,
+}
+
+impl Cache {
+    pub fn new(folder: Option<PathBuf>, machine: &str) -> Self {
+        let mut scope = Sha256::new_with_prefix(machine);
+        SOURCES.iter().for_each(|(_, text)| scope.update(text));
+        Self { folder, scope }
+    }
+
+    pub fn get_or(&self, key: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+        let Some(folder) = &self.folder else { return make() };
+        let path = folder.join(format!("{:x}", self.scope.clone().chain_update(key).finalize()));
+        let entry = std::fs::read(&path).unwrap_or_default();
+        if let Some((checksum, bytes)) = entry.split_first_chunk::<32>()
+            && Sha256::digest(bytes)[..] == *checksum
+        {
+            return Ok(bytes.to_vec());
+        }
+
+        let bytes = make()?;
+        let store = || -> Result<()> {
+            std::fs::create_dir_all(folder)?;
+            let mut file = tempfile::NamedTempFile::new_in(folder)?;
+            file.write_all(&[&Sha256::digest(&bytes), &bytes[..]].concat())?;
+            file.persist(&path)?;
+            Ok(())
+        };
+        if let Err(error) = store().with_context(|| folder.display().to_string()) {
+            tracing::warn!("the kernel cache cannot be written: {error:#}");
+        }
+        Ok(bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::{attention, libraries, product, rows, sampler};
+    use super::*;
+
+    #[test]
+    fn no_kernel_spills_or_uses_local_memory() {
+        if libraries::nvrtc_version().is_none() {
+            // Written past the test harness, which would swallow it.
+            return writeln!(std::io::stderr(), "SKIPPED: the spill check needs NVRTC").unwrap();
+        }
+        let check = |architecture: &str| {
+            for dtype in [Dtype::Bf16, Dtype::F16] {
+                let dense = [rows::unit(dtype), product::unit(dtype), sampler::unit()];
+                let heads = attention::HEAD_SIZES.map(|dim| attention::units(dtype, dim));
+                for unit in dense.iter().chain(heads.as_flattened()) {
+                    let (_, log) = unit.compile(architecture).unwrap();
+                    let frames: Vec<_> =
+                        log.lines().filter(|line| line.contains("spill")).collect();
+                    let clean = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";
+                    assert!(
+                        !frames.is_empty() && frames.iter().all(|line| line.ends_with(clean)),
+                        "{unit:?} on {architecture}:\n{log}"
+                    );
+                }
+            }
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| check("sm_80"));
+            check("sm_90a");
+        });
+    }
+
+    #[test]
+    fn a_damaged_or_unwritable_cache_is_harmless() {
+        let folder = tempfile::tempdir().unwrap();
+        let get = |folder: PathBuf, machine, fresh: &str| {
+            Cache::new(Some(folder), machine).get_or("key", || Ok(fresh.into())).unwrap()
+        };
+        assert_eq!(get(folder.path().into(), "H100", "first"), b"first");
+        assert_eq!(get(folder.path().into(), "H100", "second"), b"first");
+
+        let entry = folder.path().read_dir().unwrap().next().unwrap().unwrap().path();
+        std::fs::write(&entry, &std::fs::read(&entry).unwrap()[..35]).unwrap();
+        assert_eq!(get(folder.path().into(), "H100", "third"), b"third");
+        assert_eq!(get(folder.path().into(), "A100", "fourth"), b"fourth");
+        assert_eq!(get(entry.join("below a file"), "H100", "fifth"), b"fifth");
+    }
+}

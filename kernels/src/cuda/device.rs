@@ -1,0 +1,188 @@
+//! One GPU: its stream, its compiled kernels, and how they are launched.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result, ensure};
+use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute};
+use cudarc::driver::{CudaContext, CudaFunction, CudaModule, CudaStream};
+use cudarc::nvrtc::Ptx;
+use lockstep_common::VERSION;
+
+use super::compile::{Cache, Unit};
+use super::libraries::{self, Version};
+
+/// Everything runs on one stream, in order.
+pub struct Device {
+    pub context: Arc<CudaContext>,
+    pub stream: Arc<CudaStream>,
+    pub multiprocessors: usize,
+    pub cache: Cache,
+    architecture: String,
+    /// Whether a kernel may start before the previous one ends. See `await_earlier_kernels`.
+    overlaps_launches: bool,
+    modules: Mutex<HashMap<Unit, Arc<CudaModule>>>,
+}
+
+impl Device {
+    pub fn open(ordinal: usize) -> Result<Arc<Self>> {
+        let count = libraries::driver_count()?;
+        ensure!(ordinal < count, "GPU {ordinal} is wanted, but {count} are visible");
+        let driver = libraries::check()?;
+        let context =
+            CudaContext::new(ordinal).with_context(|| format!("cannot open GPU {ordinal}"))?;
+        // SAFETY: there is one stream, so there is no order between streams to keep.
+        unsafe { context.disable_event_tracking() };
+
+        let name = context.name()?;
+        let (major, minor) = context.compute_capability()?;
+        ensure!(major >= 8, "{name} has compute capability {major}.{minor}, and 8.0 is the least");
+        let architecture = format!("sm_{major}{minor}{}", if major == 9 { "a" } else { "" });
+        let machine = format!("{:?}", (&name, driver, libraries::nvrtc_version(), VERSION));
+        let folder = dirs::cache_dir().map(|folder| folder.join("lockstep/kernels"));
+        let multiprocessors =
+            context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        Ok(Arc::new(Self {
+            stream: context.new_stream()?,
+            context,
+            multiprocessors: multiprocessors as usize,
+            cache: Cache::new(folder, &machine),
+            architecture,
+            // Older drivers cannot record such launches in a graph.
+            overlaps_launches: major >= 9 && driver >= Version(12, 3),
+            modules: Mutex::default(),
+        }))
+    }
+
+    /// Loads `units`, and compiles side by side those that the cache lacks.
+    pub fn load<const N: usize>(self: &Arc<Self>, units: [Unit; N]) -> Result<[Module; N]> {
+        let mut modules = self.modules.lock().expect("loading does not panic");
+        let cubin = |unit: &Unit| {
+            self.cache.get_or(&format!("{unit:?}"), || Ok(unit.compile(&self.architecture)?.0))
+        };
+        std::thread::scope(|scope| {
+            let missing = units.iter().filter(|unit| !modules.contains_key(unit));
+            let jobs: Vec<_> = missing.map(|unit| (unit, scope.spawn(|| cubin(unit)))).collect();
+            for (unit, job) in jobs {
+                let cubin = job.join().expect("compiling does not panic")?;
+                modules.insert(unit.clone(), self.context.load_module(Ptx::from_binary(cubin))?);
+            }
+            anyhow::Ok(())
+        })?;
+        Ok(units.map(|unit| Module { device: self.clone(), module: modules[&unit].clone() }))
+    }
+}
+
+pub struct Module {
+    device: Arc<Device>,
+    module: Arc<CudaModule>,
+}
+
+impl Module {
+    pub fn kernel(&self, name: &'static str) -> Result<Kernel> {
+        let function = self.module.load_function(name)?;
+        Ok(Kernel { device: self.device.clone(), name, function, shared_bytes: 0 })
+    }
+}
+
+/// A kernel's argument. Each has eight bytes, of which a 32-bit parameter takes the low four.
+pub trait Argument {
+    fn bits(&self) -> u64;
+}
+
+/// An address on the device.
+impl Argument for u64 {
+    fn bits(&self) -> u64 {
+        *self
+    }
+}
+
+impl Argument for usize {
+    fn bits(&self) -> u64 {
+        *self as u64
+    }
+}
+
+impl Argument for f32 {
+    fn bits(&self) -> u64 {
+        self.to_bits().into()
+    }
+}
+
+/// `None` is the null pointer.
+impl<T: Argument> Argument for Option<&T> {
+    fn bits(&self) -> u64 {
+        self.map_or(0, T::bits)
+    }
+}
+
+pub struct Kernel {
+    device: Arc<Device>,
+    name: &'static str,
+    function: CudaFunction,
+    shared_bytes: usize,
+}
+
+impl Kernel {
+    const MAX_ARGUMENTS: usize = 16;
+
+    pub fn with_shared_memory(self, shared_bytes: usize) -> Result<Self> {
+        let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        self.function.set_attribute(limit, shared_bytes as i32).with_context(|| {
+            format!("this GPU lacks the {shared_bytes} bytes of shared memory for {}", self.name)
+        })?;
+        Ok(Self { shared_bytes, ..self })
+    }
+
+    /// How many blocks the whole device runs at once.
+    pub fn resident_blocks(&self, threads: usize) -> Result<usize> {
+        let each = self.function.occupancy_max_active_blocks_per_multiprocessor(
+            threads as u32,
+            self.shared_bytes,
+            None,
+        )?;
+        Ok(each as usize * self.device.multiprocessors)
+    }
+
+    /// An empty grid is no launch.
+    pub fn launch(
+        &self,
+        grid: [usize; 2],
+        threads: usize,
+        arguments: &[&dyn Argument],
+    ) -> Result<()> {
+        if grid.contains(&0) {
+            return Ok(());
+        }
+        let mut values = [0; Self::MAX_ARGUMENTS];
+        for (index, argument) in arguments.iter().enumerate() {
+            values[index] = argument.bits();
+        }
+        let mut pointers = values.each_mut().map(|value| std::ptr::from_mut(value).cast());
+        let mut overlap = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid[0] as u32,
+            gridDimY: grid[1] as u32,
+            gridDimZ: 1,
+            blockDimX: threads as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shared_bytes as u32,
+            hStream: self.device.stream.cu_stream(),
+            attrs: &mut overlap,
+            numAttrs: self.device.overlaps_launches.into(),
+        };
+        let function = self.function.cu_function();
+        // SAFETY: the driver copies the parameters during the call, and no kernel has more or wider
+        // ones than `values`. Kernels are given no host memory.
+        unsafe {
+            sys::cuLaunchKernelEx(&config, function, pointers.as_mut_ptr(), std::ptr::null_mut())
+        }
+        .result()
+        .with_context(|| format!("cannot launch {}", self.name))
+    }
+}

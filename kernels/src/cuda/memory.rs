@@ -1,0 +1,188 @@
+//! Memory on the device, and the pinned buffers through which the host reaches it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use bytemuck::Pod;
+use cudarc::driver::{CudaEvent, result, sys};
+use lockstep_common::plan::STEPS_IN_FLIGHT;
+
+use super::device::{Argument, Device};
+
+/// Kernels move rows in chunks of this many 16-bit numbers.
+pub const CHUNK: usize = 8;
+
+/// Device memory, which holds anything at first. It keeps its address, as recorded steps need.
+pub struct Buffer {
+    device: Arc<Device>,
+    pub address: u64,
+    pub bytes: usize,
+}
+
+impl Buffer {
+    pub fn new(device: &Arc<Device>, bytes: usize) -> Result<Self> {
+        // SAFETY: the host never follows the address.
+        let address = unsafe { result::malloc_sync(bytes.max(1)) }.with_context(|| {
+            format!("GPU {} has no room for {} MiB more", device.context.ordinal(), bytes >> 20)
+        })?;
+        Ok(Self { device: device.clone(), address, bytes })
+    }
+
+    pub fn zeroed(device: &Arc<Device>, bytes: usize) -> Result<Self> {
+        let buffer = Self::new(device, bytes)?;
+        // SAFETY: the range is the buffer's own.
+        unsafe { result::memset_d8_async(buffer.address, 0, bytes, device.stream.cu_stream()) }?;
+        Ok(buffer)
+    }
+
+    /// Grows a scratch buffer. That moves it, so it is only for loading.
+    pub fn reserve(&mut self, bytes: usize) -> Result<()> {
+        if bytes > self.bytes {
+            *self = Self::zeroed(&self.device, bytes)?;
+        }
+        Ok(())
+    }
+}
+
+impl Argument for Buffer {
+    fn bits(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // Neither call can fail unless the device has, and then the memory goes with the process.
+        let _ = self.device.stream.synchronize();
+        // SAFETY: the stream has finished with the memory.
+        let _ = unsafe { result::free_sync(self.address) };
+    }
+}
+
+/// Activations `[rows, width]` in the backend's 16-bit type.
+pub struct Rows {
+    pub(super) buffer: Buffer,
+    pub(super) width: usize,
+}
+
+impl Rows {
+    pub(super) fn new(device: &Arc<Device>, rows: usize, width: usize) -> Result<Self> {
+        ensure!(
+            width.is_multiple_of(CHUNK),
+            "CUDA needs widths that are multiples of {CHUNK}, and {width} is not"
+        );
+        Ok(Self { buffer: Buffer::zeroed(device, rows * width * size_of::<u16>())?, width })
+    }
+}
+
+/// Page-locked host memory, and the copy that last used it.
+pub struct Pinned {
+    device: Arc<Device>,
+    start: *mut u8,
+    bytes: usize,
+    copied: CudaEvent,
+}
+
+// SAFETY: the memory is owned, and tied to no thread.
+unsafe impl Send for Pinned {}
+
+impl Pinned {
+    pub fn new(device: &Arc<Device>, bytes: usize) -> Result<Self> {
+        // A waiter sleeps. Another step is queued by then, so waking late costs the device nothing.
+        let copied = device.context.new_event(Some(sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC))?;
+        // SAFETY: the new memory is initialised before anything reads it.
+        let start = unsafe {
+            let start = result::malloc_host(bytes.max(1), 0)?.cast::<u8>();
+            start.write_bytes(0, bytes);
+            start
+        };
+        Ok(Self { device: device.clone(), start, bytes, copied })
+    }
+
+    /// Waits for the last copy.
+    pub fn contents<T: Pod>(&mut self) -> Result<&mut [T]> {
+        self.copied.synchronize().context("the GPU failed")?;
+        // SAFETY: the memory is ours, and a new copy would need `self`.
+        Ok(bytemuck::cast_slice_mut(unsafe {
+            std::slice::from_raw_parts_mut(self.start, self.bytes)
+        }))
+    }
+
+    /// Queues a copy of the first `bytes` of `from`.
+    pub fn download(&mut self, from: &Buffer, bytes: usize) -> Result<()> {
+        assert!(bytes <= self.bytes.min(from.bytes));
+        let stream = &self.device.stream;
+        // SAFETY: both buffers are long enough, and `copied` keeps the host away meanwhile.
+        unsafe {
+            sys::cuMemcpyDtoHAsync_v2(self.start.cast(), from.address, bytes, stream.cu_stream())
+        }
+        .result()?;
+        Ok(self.copied.record(stream)?)
+    }
+
+    fn upload(&mut self, to: &Buffer, offset: usize, bytes: usize) -> Result<()> {
+        assert!(bytes <= self.bytes && offset + bytes <= to.bytes);
+        let (address, stream) = (to.address + offset as u64, &self.device.stream);
+        // SAFETY: both buffers are long enough, and `copied` keeps the host away meanwhile.
+        unsafe { sys::cuMemcpyHtoDAsync_v2(address, self.start.cast(), bytes, stream.cu_stream()) }
+            .result()?;
+        Ok(self.copied.record(stream)?)
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        let _ = self.copied.synchronize();
+        // SAFETY: no copy uses the memory any longer.
+        let _ = unsafe { result::free_host(self.start.cast()) };
+    }
+}
+
+/// Sends bytes in stream order, through pinned buffers that take turns. It blocks only when all of
+/// them are still waiting to be copied.
+pub struct Uploader {
+    device: Arc<Device>,
+    ring: VecDeque<Pinned>,
+}
+
+impl Uploader {
+    const BUFFER_BYTES: usize = 4 << 20;
+
+    pub fn new(device: &Arc<Device>) -> Result<Self> {
+        let ring = (0..=STEPS_IN_FLIGHT).map(|_| Pinned::new(device, Self::BUFFER_BYTES));
+        Ok(Self { device: device.clone(), ring: ring.collect::<Result<_>>()? })
+    }
+
+    /// Writes `pieces` end to end at the start of `to`.
+    pub fn send<'a, T: Pod>(
+        &mut self,
+        to: &Buffer,
+        pieces: impl IntoIterator<Item = &'a [T]>,
+    ) -> Result<()> {
+        let mut pieces =
+            pieces.into_iter().map(bytemuck::cast_slice).filter(|piece| !piece.is_empty());
+        let (mut piece, mut sent) = (pieces.next(), 0);
+        while piece.is_some() {
+            self.ring.rotate_left(1);
+            let mut room = self.ring[0].contents::<u8>()?;
+            while let Some(bytes) = piece
+                && !room.is_empty()
+            {
+                let (now, later) = bytes.split_at(room.len().min(bytes.len()));
+                room.split_off_mut(..now.len()).expect("it fits").copy_from_slice(now);
+                piece = if later.is_empty() { pieces.next() } else { Some(later) };
+            }
+            let filled = Self::BUFFER_BYTES - room.len();
+            self.ring[0].upload(to, sent, filled)?;
+            sent += filled;
+        }
+        Ok(())
+    }
+
+    pub fn buffer<T: Pod>(&mut self, values: &[T]) -> Result<Buffer> {
+        let buffer = Buffer::new(&self.device, size_of_val(values))?;
+        self.send(&buffer, [values])?;
+        Ok(buffer)
+    }
+}
