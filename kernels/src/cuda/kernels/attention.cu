@@ -17,23 +17,18 @@ DEVICE void copy_async(u32 to, const uint4* from, bool wanted) {
                  : "memory");
 }
 
-DEVICE uint4 load_square(u32 from) {
-    uint4 bits;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
-                 : "r"(from)
-                 : "memory");
-    return bits;
-}
+#define LOAD_SQUARE(name, manner)                                                                 \
+    DEVICE uint4 name(u32 from) {                                                                 \
+        uint4 bits;                                                                               \
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4" manner ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                     : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)                     \
+                     : "r"(from)                                                                  \
+                     : "memory");                                                                 \
+        return bits;                                                                              \
+    }
 
-DEVICE uint4 load_square_transposed(u32 from) {
-    uint4 bits;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
-                 : "r"(from)
-                 : "memory");
-    return bits;
-}
+LOAD_SQUARE(load_square, "")
+LOAD_SQUARE(load_square_transposed, ".trans")
 
 DEVICE float power_of_two(float exponent) {
     float power;

@@ -37,8 +37,6 @@ DEVICE u32 pack(float low, float high) {
     return pair;
 }
 
-DEVICE u16 narrow(float value) { return pack(value, 0.0f); }
-
 DEVICE float widen(u16 bits) {
 #if F16
     float value;

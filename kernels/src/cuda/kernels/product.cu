@@ -1,15 +1,15 @@
 // Products with a few rows, where all that counts is how fast the weights stream in.
 //
-// The weights are the tensor cores' 16-row operand and the batch is the 8-column one. A block owns
-// 16 weight rows, and its warps share out the inputs. A sum does not care in which order it meets
-// the inputs, so each lane loads 16 consecutive bytes of both operands straight into its fragments,
-// and nothing passes through shared memory before the final sum.
+// A block owns two bands of 8 weight rows, and its warps share out the inputs. A sum does not care
+// in which order it meets the inputs, so 16 consecutive bytes of a weight row serve a lane as two
+// tensor-core operands just as they arrive. Only the final sum passes through shared memory.
 #include "common.cuh"
 
+static_assert(PRODUCT_ROWS == 16, "the batch is the tensor cores' left operand");
 constexpr int WARPS = PRODUCT_THREADS / 32;
-constexpr int TILES = PRODUCT_ROWS / 8;
-// A warp takes 32 inputs in a load, and this many loads in a batch.
+// A warp loads four chunks of each row at once, and does so this many times in a turn.
 constexpr int LOADS = 4;
+constexpr int TURN_CHUNKS = 4 * LOADS;
 
 enum Epilogue { PLAIN, GATED, WIDE };
 
@@ -22,92 +22,92 @@ DEVICE uint4 stream(const uint4* from) {
     return bits;
 }
 
-// A lane's part of two weight rows.
-struct Weights {
-    uint4 upper[LOADS], lower[LOADS];
+// A lane's part of one row in one turn. Only `left` chunks of the row remain, and then zeros.
+template <bool STREAMED> struct Turn {
+    uint4 at[LOADS];
 
-    DEVICE Weights(const uint4* upper_row, const uint4* lower_row, u32 first, u32 chunks) {
+    DEVICE Turn(const uint4* from, int left) {
         UNROLL for (int i = 0; i < LOADS; i++) {
-            const u32 chunk = first + 4 * i;
-            upper[i] = chunk < chunks ? stream(upper_row + chunk) : uint4{};
-            lower[i] = chunk < chunks ? stream(lower_row + chunk) : uint4{};
+            at[i] = 4 * i >= left ? uint4{} : STREAMED ? stream(from + 4 * i) : from[4 * i];
         }
     }
 };
 
-// `outputs` is a multiple of 8. A gated matrix has that many rows of gate, then as many of up.
+DEVICE void accumulate(float (&sums)[4], Turn<false> upper, Turn<false> lower, Turn<true> weights) {
+    UNROLL for (int i = 0; i < LOADS; i++) {
+        const uint4 u = upper.at[i], l = lower.at[i], w = weights.at[i];
+        mma(sums, {u.x, l.x, u.y, l.y}, w.x, w.y);
+        mma(sums, {u.z, l.z, u.w, l.w}, w.z, w.w);
+    }
+}
+
+DEVICE float2 sum_over_warps(const float2 (&parts)[WARPS][32]) {
+    float2 sum = {};
+    UNROLL for (int warp = 0; warp < WARPS; warp++) {
+        const float2 part = parts[warp][threadIdx.x % 32];
+        sum = {sum.x + part.x, sum.y + part.y};
+    }
+    return sum;
+}
+
+// `outputs` is a multiple of 8. A gated matrix has that many rows of gate and then as many of up,
+// and a block takes a band of each.
 template <Epilogue EPILOGUE>
-DEVICE void product(const uint4* x, const uint4* weights, const u16* bias, void* out, u32 rows,
+DEVICE void product(const uint4* x, const uint4* weights, const u32* bias, void* out, u32 rows,
                     u32 chunks, u32 outputs, u32 out_stride) {
     const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    const u32 first_row = blockIdx.y * PRODUCT_ROWS;
-    const u32 upper = blockIdx.x * (EPILOGUE == GATED ? 8 : 16) + lane / 4;
-    const u32 lower = EPILOGUE == GATED ? outputs + upper : min(upper + 8, outputs - 1);
-    const uint4* upper_row = weights + u64(upper) * chunks;
-    const uint4* lower_row = weights + u64(lower) * chunks;
+    const u32 row = blockIdx.y * PRODUCT_ROWS + lane / 4, first = warp * TURN_CHUNKS + lane % 4;
+    const u32 band = blockIdx.x * (EPILOGUE == GATED ? 8 : 16);
+    const u32 other_band = EPILOGUE == GATED ? outputs + band : min(band + 8, outputs - 8);
+    const uint4* one = weights + u64(band + lane / 4) * chunks + first;
+    const uint4* other = weights + u64(other_band + lane / 4) * chunks + first;
+    x += u64(row) * chunks + first;
+
+    // In the end, four warps each finish one half of the batch in one band.
+    const u32 own_half = warp % 2, own_band = warp / 2;
+    const u32 column = band + 8 * own_band + lane % 4 * 2;
+    const u32 biases = bias && column < outputs ? bias[column / 2] : 0;
 
     // The first weights are on their way while the previous kernel finishes.
-    Weights now(upper_row, lower_row, warp * 4 * LOADS + lane % 4, chunks);
-    const float upper_bias = bias ? widen(bias[upper]) : 0.0f;
-    const float lower_bias = bias ? widen(bias[lower]) : 0.0f;
+    int left = chunks - first;
+    Turn<true> now[2] = {{one, left}, {other, left}};
     await_earlier_kernels();
 
-    float sums[TILES][4] = {};
-    for (u32 base = warp * 4 * LOADS; base < chunks; base += WARPS * 4 * LOADS) {
-        const u32 first = base + lane % 4;
-        uint4 inputs[TILES][LOADS];
-        UNROLL for (int tile = 0; tile < TILES; tile++) {
-            const u32 row = first_row + 8 * tile + lane / 4;
-            UNROLL for (int i = 0; i < LOADS; i++) {
-                const u32 chunk = first + 4 * i;
-                inputs[tile][i] = row < rows && chunk < chunks ? x[u64(row) * chunks + chunk] : uint4{};
-            }
+    float sums[2][4] = {};
+    constexpr int STRIDE = WARPS * TURN_CHUNKS;
+    for (u32 base = warp * TURN_CHUNKS; base < chunks; base += STRIDE) {
+        const Turn<false> upper(x, row < rows ? left : 0);
+        const Turn<false> lower(x + 8 * u64(chunks), row + 8 < rows ? left : 0);
+        x += STRIDE, one += STRIDE, other += STRIDE, left -= STRIDE;
+        const Turn<true> next[2] = {{one, left}, {other, left}};
+        UNROLL for (int i = 0; i < 2; i++) {
+            accumulate(sums[i], upper, lower, now[i]);
+            now[i] = next[i];
         }
-        const Weights next(upper_row, lower_row, first + WARPS * 4 * LOADS, chunks);
-        UNROLL for (int tile = 0; tile < TILES; tile++) {
-            if (first_row + 8 * tile >= rows) break;
-            UNROLL for (int i = 0; i < LOADS; i++) {
-                const uint4 u = now.upper[i], l = now.lower[i], b = inputs[tile][i];
-                mma(sums[tile], {u.x, l.x, u.y, l.y}, b.x, b.y);
-                mma(sums[tile], {u.z, l.z, u.w, l.w}, b.z, b.w);
-            }
-        }
-        now = next;
     }
 
-    __shared__ float4 parts[TILES][WARPS][32];
-    UNROLL for (int tile = 0; tile < TILES; tile++) {
-        parts[tile][warp][lane] = {sums[tile][0], sums[tile][1], sums[tile][2], sums[tile][3]};
+    __shared__ float2 parts[2][2][WARPS][32];
+    UNROLL for (int i = 0; i < 2; i++) {
+        parts[i][0][warp][lane] = {sums[i][0], sums[i][1]};
+        parts[i][1][warp][lane] = {sums[i][2], sums[i][3]};
     }
     __syncthreads();
-    if (warp >= TILES) return;
-    float4 total = {upper_bias, upper_bias, lower_bias, lower_bias};
-    UNROLL for (int from = 0; from < WARPS; from++) {
-        const float4 part = parts[warp][from][lane];
-        total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
-    }
-
-    const auto put = [&](u32 row, u32 column, float value) {
-        if (row >= rows || column >= outputs) return;
-        const u64 at = u64(row) * out_stride + column;
-        if (EPILOGUE == WIDE) static_cast<float*>(out)[at] = value;
-        else static_cast<u16*>(out)[at] = narrow(value);
-    };
-    const u32 row = first_row + 8 * warp + lane % 4 * 2;
+    if (own_band >= (EPILOGUE == GATED ? 1 : 2)) return;
+    if (row + 8 * own_half >= rows || column >= outputs) return;
+    float2 sum = sum_over_warps(parts[own_band][own_half]);
+    sum = {sum.x + widen(biases), sum.y + widen(biases >> 16)};
     if (EPILOGUE == GATED) {
-        put(row, upper, gated(total.x, total.z));
-        put(row + 1, upper, gated(total.y, total.w));
-    } else {
-        put(row, upper, total.x);
-        put(row + 1, upper, total.y);
-        put(row, upper + 8, total.z);
-        put(row + 1, upper + 8, total.w);
+        const float2 up = sum_over_warps(parts[1][own_half]);
+        sum = {gated(sum.x, up.x), gated(sum.y, up.y)};
     }
+    const u64 pair = (u64(row + 8 * own_half) * out_stride + column) / 2;
+    if (EPILOGUE == WIDE) static_cast<float2*>(out)[pair] = sum;
+    else static_cast<u32*>(out)[pair] = pack(sum.x, sum.y);
 }
 
 #define PRODUCT(name, epilogue)                                                                   \
     KERNEL __launch_bounds__(PRODUCT_THREADS, 2)                                                  \
-    name(const uint4* x, const uint4* weights, const u16* bias, void* out, u32 rows, u32 chunks,  \
+    name(const uint4* x, const uint4* weights, const u32* bias, void* out, u32 rows, u32 chunks,  \
          u32 outputs, u32 out_stride) {                                                           \
         product<epilogue>(x, weights, bias, out, rows, chunks, outputs, out_stride);              \
     }
