@@ -18,6 +18,7 @@ use lockstep_common::model::ModelConfig;
 use lockstep_common::settings::{Device, Settings};
 use lockstep_common::telemetry;
 use lockstep_kernels::cpu::Cpu;
+use lockstep_kernels::cuda::{self, Cuda};
 use lockstep_kernels::{Backend, Setup};
 use lockstep_proto::cluster::rank_event::Event;
 use lockstep_proto::cluster::rank_order::Order;
@@ -89,7 +90,7 @@ fn start(launch: &Launch, line: &Line) -> Result<()> {
     let same_model = config == serde_json::from_str(&given.model)?;
     ensure!(same_model, "{} differs from the router's", files.path("config.json").display());
 
-    let on_gpu = false;
+    let on_gpu = settings.device != Device::Cpu && cuda::gpu_count()? > 0;
     ensure!(on_gpu || settings.device != Device::Cuda, "--device cuda, but there is no GPU");
     let weights = weights::open(&files, &settings)?;
     let setup = Setup {
@@ -113,7 +114,15 @@ fn start(launch: &Launch, line: &Line) -> Result<()> {
     };
 
     if on_gpu {
-        bail!("no")
+        let options = cuda::Options {
+            ordinal: launch.gpu,
+            memory_fraction: settings.mem_fraction_static,
+            graphs: !settings.disable_cuda_graph,
+        };
+        let runner = Runner::load(Cuda::new(setup, options)?, source)?;
+        drop(weights);
+        loaded(format!("GPU {}", launch.gpu));
+        obey(runner, "cuda", usize::MAX, line)
     } else {
         let cpu = Cpu::new(setup, launch.threads, launch.address)?;
         let place = format!("the CPU ({:?}, {} threads)", cpu.isa(), launch.threads);
