@@ -75,7 +75,7 @@ impl Program {
             strings.iter().map(|(name, text)| (name.as_ptr(), text.as_ptr())).unzip();
         let main = CString::new(format!("#include \"{file}\""))?;
         let mut program = std::ptr::null_mut();
-        // SAFETY: the strings outlive the call, which copies them, and both lists are as long as said.
+        // SAFETY: the call copies the strings, and both lists are as long as it is told.
         unsafe {
             sys::nvrtcCreateProgram(
                 &mut program,

@@ -151,7 +151,8 @@ struct Queries {
         }
         UNROLL for (int page = 0; page < WARPS; page++) {
             const float(&a)[4] = scores[2 * page], (&b)[4] = scores[2 * page + 1];
-            weights[s][page] = {pack(a[0], a[1]), pack(a[2], a[3]), pack(b[0], b[1]), pack(b[2], b[3])};
+            weights[s][page] = {pack(a[0], a[1]), pack(a[2], a[3]),
+                                pack(b[0], b[1]), pack(b[2], b[3])};
         }
     }
 
@@ -177,13 +178,15 @@ struct Queries {
                 const u32 query = first + 16 * s + 8 * h + lane / 4;
                 if (query >= piece.tile.queries) continue;
                 if (piece.partial == WHOLE) {
-                    u32* to = result + heads.locate(piece.tile, query, heads.kv * heads.group) * (DIM / 2);
+                    const u64 head = heads.locate(piece.tile, query, heads.kv * heads.group);
                     const float share = __fdividef(1.0f, sum);
                     UNROLL for (int n = 0; n < 2 * SQUARES; n++) {
-                        to[4 * n + lane % 4] = pack(out[s][n][2 * h] * share, out[s][n][2 * h + 1] * share);
+                        result[head * (DIM / 2) + 4 * n + lane % 4] =
+                            pack(out[s][n][2 * h] * share, out[s][n][2 * h + 1] * share);
                     }
                 } else {
-                    float2* to = reinterpret_cast<float2*>(partials + heads.partial_at(piece.partial, query));
+                    const u64 at = heads.partial_at(piece.partial, query);
+                    float2* to = reinterpret_cast<float2*>(partials + at);
                     UNROLL for (int n = 0; n < 2 * SQUARES; n++) {
                         to[4 * n + lane % 4] = {out[s][n][2 * h], out[s][n][2 * h + 1]};
                     }
@@ -216,7 +219,8 @@ attend(const Step* step, const uint4* qkv, const uint4* kv, u32* out, float* par
 
     Queries queries;
     UNROLL for (int s = 0; s < STRIPS; s++) {
-        const u64 head = heads.locate(piece.tile, present(16 * s + lane / 2), kv_heads * (group + 2));
+        const u32 query = present(16 * s + lane / 2);
+        const u64 head = heads.locate(piece.tile, query, kv_heads * (group + 2));
         const u32 to = own_queries + (s * SHEET + in_square(lane / 2, lane % 2)) * 16;
         UNROLL for (int i = 0; i < SQUARES; i++) {
             copy_async(to + i * SQUARE * 16, qkv + head * HEAD_CHUNKS + 2 * i + lane % 2, true);
@@ -248,7 +252,8 @@ struct Partial {
 
     DEVICE void absorb(float4 more, float2 scale) {
         const float best = max(peak, scale.x);
-        const float own = power_of_two(peak - origin(best)), other = power_of_two(scale.x - origin(best));
+        const float own = power_of_two(peak - origin(best));
+        const float other = power_of_two(scale.x - origin(best));
         out = {out.x * own + more.x * other, out.y * own + more.y * other,
                out.z * own + more.z * other, out.w * own + more.w * other};
         total = total * own + scale.y * other;

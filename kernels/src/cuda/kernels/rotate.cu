@@ -5,8 +5,9 @@
 constexpr int HALF = HEAD_CHUNKS / 2;
 static_assert(HALF <= HEAD_LANES);
 
-KERNEL rotate_and_store(const Step* step, uint4* qkv, const uint4* query_norm, const uint4* key_norm,
-                        const float4* angles, uint4* kv, u32 kv_heads, u32 group, float epsilon) {
+KERNEL rotate_and_store(const Step* step, uint4* qkv, const uint4* query_norm,
+                        const uint4* key_norm, const float4* angles, uint4* kv, u32 kv_heads,
+                        u32 group, float epsilon) {
     const u32 thread = blockIdx.y * blockDim.x + threadIdx.x;
     const u32 head = thread / HEAD_LANES, chunk = thread % HEAD_LANES;
     const u32 query_heads = kv_heads * group, heads = query_heads + 2 * kv_heads;
@@ -46,7 +47,8 @@ KERNEL rotate_and_store(const Step* step, uint4* qkv, const uint4* query_norm, c
         own[HALF] = high.packed();
         return;
     }
-    uint4* sheet = kv + sheet_at(page, kv_heads, head - query_heads - is_value * kv_heads, is_value);
+    const u32 kv_head = head - query_heads - is_value * kv_heads;
+    uint4* sheet = kv + sheet_at(page, kv_heads, kv_head, is_value);
     const auto store = [&](u32 chunk, uint4 bits) {
         sheet[chunk / 2 * SQUARE + in_square(row.position % PAGE_TOKENS, chunk % 2)] = bits;
     };

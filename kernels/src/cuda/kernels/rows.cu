@@ -24,7 +24,8 @@ KERNEL embed(const Step* step, const uint4* table, uint4* out, u32 chunks, u32 f
         index = step->tokens(row.slot)[row.position] - first_token;
     }
     for (u32 i = threadIdx.x; i < chunks; i += blockDim.x) {
-        out[u64(blockIdx.x) * chunks + i] = index < tokens ? table[u64(index) * chunks + i] : uint4{};
+        out[u64(blockIdx.x) * chunks + i] =
+            index < tokens ? table[u64(index) * chunks + i] : uint4{};
     }
 }
 

@@ -15,7 +15,9 @@ DEVICE u32 level_of(float value) {
     return bits >> 31 ? ~bits : bits | 1u << 31;
 }
 
-DEVICE float value_at(u32 level) { return __uint_as_float(level >> 31 ? level ^ 1u << 31 : ~level); }
+DEVICE float value_at(u32 level) {
+    return __uint_as_float(level >> 31 ? level ^ 1u << 31 : ~level);
+}
 
 // Orders tokens by value, and the lower id first among equals. Zero is below every token.
 using Rating = u64;
@@ -33,7 +35,8 @@ DEVICE u64 mix(u64 bits) {
 struct Noise {
     u64 key;
 
-    DEVICE Noise(u64 seed, u32 position) : key(mix(mix(seed) + (position + 1ull) * 0x9e3779b97f4a7c15)) {}
+    DEVICE Noise(u64 seed, u32 position)
+        : key(mix(mix(seed) + (position + 1ull) * 0x9e3779b97f4a7c15)) {}
 
     DEVICE float operator()(u32 token) const {
         const float distance = (float(u32(mix(key ^ token) >> 32)) + 0.5f) * 0x1p-32f;
@@ -77,7 +80,7 @@ struct Four {
         }
     }
 
-    DEVICE Rating best_below(Rating limit) {
+    DEVICE Rating best_up_to(Rating limit) {
         Rating best = 0;
         each([&](u32 token, float value) {
             if (rate(value, token) <= limit) best = max(best, rate(value, token));
@@ -86,7 +89,7 @@ struct Four {
     }
 
     DEVICE Peak peak() {
-        const Rating best = best_below(~0ull);
+        const Rating best = best_up_to(~0ull);
         float mass = 0.0f;
         each([&](u32, float value) {
             if (value != NEGATIVE_INFINITY) mass += __expf(value - value_of(best));
@@ -98,7 +101,8 @@ struct Four {
 DEVICE bool has_top_k(const Seat& seat, u32 vocab) { return seat.top_k > 0 && seat.top_k < vocab; }
 
 DEVICE bool has_cuts(const Seat& seat, u32 vocab) {
-    return seat.temperature > 0.0f && (has_top_k(seat, vocab) || seat.top_p < 1.0f || seat.min_p > 0.0f);
+    return seat.temperature > 0.0f &&
+           (has_top_k(seat, vocab) || seat.top_p < 1.0f || seat.min_p > 0.0f);
 }
 
 // Counts the block's tokens in the sequence so far, and penalises them.
@@ -116,7 +120,8 @@ DEVICE void penalise(Four& four, const Seat& seat, const u32* history, u32 lengt
     __syncthreads();
     four.each([&](u32 token, float& value) {
         const u32 seen = counts[token % TOKENS], times = seen & ~IN_PROMPT;
-        if (seen) value = value > 0.0f ? value / seat.repetition_penalty : __fmul_rn(value, seat.repetition_penalty);
+        const float repetition = seen ? seat.repetition_penalty : 1.0f;
+        value = value > 0.0f ? value / repetition : __fmul_rn(value, repetition);
         if (times) value -= __fmul_rn(times, seat.frequency_penalty) + seat.presence_penalty;
     });
 }
@@ -140,8 +145,8 @@ survey(const Step* step, const float* values, float* scores, Peak* peaks, u32 fi
     if (reports) peaks[0] = peak;
     if (!pick.sample) return;
 
-    const bool penalised =
-        seat.frequency_penalty != 0.0f || seat.presence_penalty != 0.0f || seat.repetition_penalty != 1.0f;
+    const bool penalised = seat.frequency_penalty != 0.0f || seat.presence_penalty != 0.0f ||
+                           seat.repetition_penalty != 1.0f;
     if (penalised) penalise(four, seat, step->tokens(pick.slot), pick.position);
     if (seat.temperature > 0.0f) {
         four.each([&](u32, float& value) { value = min(value / seat.temperature, LARGEST_FLOAT); });
@@ -149,7 +154,8 @@ survey(const Step* step, const float* values, float* scores, Peak* peaks, u32 fi
             const Noise noise(seat.seed, pick.position);
             four.each([&](u32 token, float& value) { value += noise(token); });
         } else if (four.count) {
-            *reinterpret_cast<float4*>(scores + u64(blockIdx.x) * runs * RUN_TOKENS + four.first) = {
+            scores += u64(blockIdx.x) * runs * RUN_TOKENS + four.first;
+            *reinterpret_cast<float4*>(scores) = {
                 four.values[0], four.values[1], four.values[2], four.values[3]};
         }
     }
@@ -160,7 +166,9 @@ survey(const Step* step, const float* values, float* scores, Peak* peaks, u32 fi
 // The best in this thread's share of the runs.
 DEVICE Rating own_best(const Peak* peaks, u32 runs) {
     Rating best = 0;
-    for (u32 run = threadIdx.x; run < runs; run += CHOOSE_THREADS) best = max(best, peaks[run].best);
+    for (u32 run = threadIdx.x; run < runs; run += CHOOSE_THREADS) {
+        best = max(best, peaks[run].best);
+    }
     return best;
 }
 
@@ -202,7 +210,8 @@ struct Scores {
             const u32 own = first + threadIdx.x % 32 * WARPS;
             u32 reaching = __ballot_sync(ALL_LANES, own < runs && peaks[own].best >> 32 >= floor);
             for (; reaching; reaching &= reaching - 1) {
-                Four four(first + (__ffs(reaching) - 1) * WARPS, vocab, [&](u32 token) { return values + token; });
+                const u32 run = first + (__ffs(reaching) - 1) * WARPS;
+                Four four(run, vocab, [&](u32 token) { return values + token; });
                 four.each([&](u32 token, float value) {
                     if (level_of(value) >= floor) visit(token, value);
                 });
@@ -228,8 +237,9 @@ struct Scores {
                 if (carried) atomicAdd(&high[bin], carried);
             });
             __syncthreads();
-            const u64 own = u64(high[threadIdx.x]) << 32 | low[threadIdx.x], through = running_sum(own);
-            if (through >= needed && through - own < needed) still_needed = needed - (through - own);
+            const u64 own = u64(high[threadIdx.x]) << 32 | low[threadIdx.x];
+            const u64 through = running_sum(own), before = through - own;
+            if (before < needed && needed <= through) still_needed = needed - before;
             const u32 bin = __syncthreads_count(through < needed);
             if (bin == CHOOSE_THREADS) break;
             needed = still_needed;
@@ -303,7 +313,8 @@ choose(const Step* step, const float* values, const float* scores, Peak* peaks, 
         const Seat seat = step->seat(pick.slot);
         const Scores cut = {scores + u64(blockIdx.x) * runs * RUN_TOKENS, peaks + runs, runs, vocab,
                             join_peaks(peaks + runs, runs)};
-        const u32 token = has_cuts(seat, vocab) ? cut.draw(seat, pick.position) : token_of(cut.all.best);
+        const u32 token =
+            has_cuts(seat, vocab) ? cut.draw(seat, pick.position) : token_of(cut.all.best);
         if (threadIdx.x == 0) *place = token;
     }
     if (threadIdx.x == 0) results[0] = entry(*place);
@@ -313,7 +324,8 @@ choose(const Step* step, const float* values, const float* scores, Peak* peaks, 
         const Rating best = across_block(own_best(peaks, runs), Max());
         if (threadIdx.x < 32) {
             const u32 run = token_of(best) / RUN_TOKENS;
-            const Rating next = Four(run, vocab, [&](u32 token) { return logits.at(token); }).best_below(best - 1);
+            Four four(run, vocab, [&](u32 token) { return logits.at(token); });
+            const Rating next = four.best_up_to(best - 1);
             if (threadIdx.x == 0) {
                 peaks[run].best = next;
                 results[i] = entry(token_of(best));
