@@ -6,7 +6,8 @@ pub type Token = u32;
 /// Tokens in a KV page: one AVX-512 vector of scores, and one tensor-core step along the keys.
 pub const PAGE_TOKENS: usize = 16;
 
-/// A page of the KV pool. The same id names the same tokens in every layer and on every rank.
+/// A page of an attention group's KV pool. It names the same tokens in every layer and on every
+/// rank of the group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct PageId(pub u32);
 
@@ -18,6 +19,13 @@ pub struct PageId(pub u32);
 pub struct Slot {
     pub index: u32,
     pub generation: u32,
+}
+
+impl Slot {
+    /// The attention group that holds its KV, when there are `groups` of them.
+    pub fn group(self, groups: usize) -> usize {
+        self.index as usize % groups
+    }
 }
 
 /// One life of the group of ranks. Slots, pages and steps mean nothing outside their epoch.

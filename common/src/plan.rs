@@ -18,6 +18,8 @@ pub const STEPS_IN_FLIGHT: usize = 2;
 pub struct StepPlan {
     pub id: StepId,
     pub changes: Vec<(Slot, Change)>,
+    /// In order of attention group. Every rank gets all of them, since all ranks run every row's
+    /// MLP and sample its token.
     pub advances: Vec<Advance>,
 }
 

@@ -9,14 +9,14 @@ use lockstep_common::ids::{PAGE_TOKENS, PageId};
 use lockstep_common::sampling::{Sampling, mix};
 use lockstep_kernels::cuda::{Cuda, Options};
 use lockstep_kernels::{
-    Backend, Batch, Dtype, Heads, HostMatrix, Pending, Pick, Setup, Span, Stage,
+    Backend, Batch, Dtype, Heads, HostMatrix, Loader, Pending, Pick, Setup, Span, Stage,
 };
 
 const HEADS: Heads = Heads { kv: 8, group: 4, dim: 128 };
 const TOKENS: usize = 256;
 
-type Matrix = <Cuda as Backend>::Matrix;
-type Rows = <Cuda as Backend>::Operand;
+type Matrix = <Cuda as Loader>::Matrix;
+type Rows = <Cuda as Loader>::Operand;
 
 struct Bench {
     /// Divides widths and lengths.
@@ -46,6 +46,8 @@ fn seat(
     sampling: Sampling,
 ) -> Result<(Cuda, Batch)> {
     let setup = Setup {
+        fp8_weights: false,
+        fp8_kv: None,
         dtype: Dtype::Bf16,
         rank: 0,
         ranks: 1,
@@ -139,8 +141,11 @@ impl Bench {
         let mut layers: Vec<_> =
             (0..self.copies).map(|_| cuda.kv(HEADS, pages)).collect::<Result<_>>()?;
         for slot in 0..sequences {
-            let whole =
-                Batch { spans: vec![Span { slot, start: 0, len: length }], picks: Vec::new() };
+            let whole = Batch {
+                own: None,
+                spans: vec![Span { slot, start: 0, len: length }],
+                picks: Vec::new(),
+            };
             let mut qkv = activations(&mut cuda, &whole, HEADS.qkv_width())?;
             cuda.turn(&mut rope)?;
             layers

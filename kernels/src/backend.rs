@@ -1,79 +1,16 @@
 //! The interface between a model and a device.
 
-use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::Result;
-use lockstep_common::ids::{PAGE_TOKENS, PageId, Token};
+use lockstep_common::ids::{PageId, Token};
 use lockstep_common::sampling::{Choice, Sampling};
 
-use crate::{Batch, Dtype, HostMatrix};
+use crate::{Batch, HeadNorms, Heads, LatentHeads, LatentNorms, Loader};
 
-/// The bounds that a backend sizes its buffers by, once.
-#[derive(Clone, Copy, Debug)]
-pub struct Setup {
-    /// The type of the weights and of the KV cache.
-    pub dtype: Dtype,
-    pub rank: usize,
-    pub ranks: usize,
-    pub vocab: usize,
-    /// The most rows in a step.
-    pub max_rows: usize,
-    /// The most sequences seated at once.
-    pub max_slots: usize,
-    /// The most tokens in a sequence, counting the last one sampled.
-    pub max_context: usize,
-}
-
-impl Setup {
-    /// The most rows whose logits exist at once. A decode step always fits in one round.
-    pub fn picks_per_round(&self) -> usize {
-        self.max_slots.max(64).min(self.max_rows)
-    }
-
-    /// Vocabulary rows for each rank. Equal shares let one all-gather join the logits.
-    pub fn vocab_share(&self) -> usize {
-        self.vocab.div_ceil(self.ranks).next_multiple_of(32)
-    }
-
-    /// The vocabulary rows that `rank` holds. The last ranks may have fewer than a share, or none.
-    pub fn vocab_rows(&self, rank: usize) -> Range<usize> {
-        let edge = |rank: usize| (rank * self.vocab_share()).min(self.vocab);
-        edge(rank)..edge(rank + 1)
-    }
-}
-
-/// The attention heads on one rank. Query head `h` reads KV head `h / group`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Heads {
-    /// Zero on a rank that has no share of attention.
-    pub kv: usize,
-    /// Query heads for each KV head.
-    pub group: usize,
-    pub dim: usize,
-}
-
-impl Heads {
-    pub fn query_width(&self) -> usize {
-        self.kv * self.group * self.dim
-    }
-
-    /// The width of a row of queries, then keys, then values.
-    pub fn qkv_width(&self) -> usize {
-        self.query_width() + 2 * self.kv * self.dim
-    }
-
-    /// The bytes of one KV page in one layer.
-    pub fn page_bytes(&self) -> usize {
-        2 * self.kv * self.dim * PAGE_TOKENS * size_of::<u16>()
-    }
-}
-
-/// RMS norms over each query and key head, applied before the rotation.
-pub struct HeadNorms<V> {
-    pub query: V,
-    pub key: V,
-    pub epsilon: f32,
-}
+/// Makes a rank's collectives fail instead of waiting for a peer that is gone, until it next
+/// offers to join a group. It may be called from any thread, at any time, and does not block.
+pub type Interrupt = Arc<dyn Fn() + Send + Sync>;
 
 /// The parts of a step that can be recorded and replayed. The host can work between them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -96,44 +33,19 @@ pub trait Pending: Send + 'static {
 ///
 /// The backend keeps each slot's tokens and page table. A token that one step samples is read by
 /// the next without passing through the host.
-pub trait Backend: Sized {
-    /// Weights `[outputs, inputs]`, in whatever layout the device multiplies fastest.
-    type Matrix;
-    /// Weights `[width]`.
-    type Vector;
-    /// Activations `[rows, width]` that feed a product.
-    type Operand;
-    /// Activations `[rows, width]` that a product writes and ranks add up.
-    type Sums;
-    /// Rotary frequencies, and the angles of the current batch.
-    type Rope;
-    /// One layer's KV pages.
-    type Kv;
+pub trait Backend: Loader {
     type Pending: Pending;
 
-    fn setup(&self) -> &Setup;
-
-    // Loading.
-
-    /// Stacks `parts`, which have the same number of columns, into one matrix.
-    fn matrix(&mut self, parts: &[HostMatrix], bias: Option<&[f32]>) -> Result<Self::Matrix>;
-    /// Joins the two halves of a gated unit, for [`Backend::gated_linear`].
-    fn gated_matrix(&mut self, gate: &HostMatrix, up: &HostMatrix) -> Result<Self::Matrix>;
-    fn vector(&mut self, values: &[f32]) -> Result<Self::Vector>;
-    fn operand(&mut self, width: usize) -> Result<Self::Operand>;
-    fn sums(&mut self, width: usize) -> Result<Self::Sums>;
-    /// Pair `i` of a head, elements `i` and `i + dim / 2`, turns by `position * frequencies[i]`
-    /// (a product in f32, as in transformers) and is multiplied by `scale`.
-    fn rope(&mut self, frequencies: &[f32], scale: f32) -> Result<Self::Rope>;
-    /// Readies attention for these heads, or says why the device cannot serve them.
-    fn prepare_attention(&mut self, heads: Heads) -> Result<()>;
     /// The bytes left for KV pages, now that everything else is allocated.
     fn spare_bytes(&mut self) -> Result<usize>;
     fn kv(&mut self, heads: Heads, pages: usize) -> Result<Self::Kv>;
+    fn latent_kv(&mut self, heads: LatentHeads, pages: usize) -> Result<Self::LatentKv>;
 
     // Forming a group, once in each epoch.
 
-    /// Leaves the present group, and returns what peers need to form the next one with this rank.
+    fn interrupt(&self) -> Interrupt;
+    /// Leaves the present group and drops its unfinished steps, even a half-launched one. Returns
+    /// what peers need to form the next group with this rank.
     fn offer(&mut self) -> Result<Vec<u8>>;
     /// Forms the group from every rank's offer. Recorded stages are dropped.
     fn join(&mut self, offers: &[Vec<u8>]) -> Result<()>;
@@ -176,6 +88,18 @@ pub trait Backend: Sized {
         epsilon: f32,
         out: &mut Self::Operand,
     ) -> Result<()>;
+    /// [`Backend::all_reduce`] on `update`, then [`Backend::add_norm`]. `update` is used up.
+    fn reduce_add_norm(
+        &mut self,
+        residual: &mut Self::Sums,
+        update: &mut Self::Sums,
+        weight: &Self::Vector,
+        epsilon: f32,
+        out: &mut Self::Operand,
+    ) -> Result<()> {
+        self.all_reduce(update)?;
+        self.add_norm(residual, Some(update), weight, epsilon, out)
+    }
     /// `out = x · weightsᵀ + bias`.
     fn linear(
         &mut self,
@@ -190,7 +114,32 @@ pub trait Backend: Sized {
         weights: &Self::Matrix,
         out: &mut Self::Operand,
     ) -> Result<()>;
-    /// Works out the angles for the batch's positions, once for all layers.
+    /// Routes each row, and writes the weighted sum of what this rank holds of its experts to
+    /// `out`, or adds it. A row's experts are added in the order in which they were chosen.
+    fn mix_experts(
+        &mut self,
+        x: &Self::Operand,
+        experts: &Self::Experts,
+        space: &mut Self::ExpertSpace,
+        add: bool,
+        out: &mut Self::Sums,
+    ) -> Result<()>;
+    /// Replaces `x` on every rank by its sum over the ranks.
+    fn all_reduce(&mut self, x: &mut Self::Sums) -> Result<()>;
+    /// Computes the logits of one round of picks from this rank's vocabulary rows, and gathers the
+    /// rest from its peers.
+    fn logits(&mut self, x: &Self::Operand, head: &Self::Matrix, round: usize) -> Result<()>;
+    /// Makes the choices of the round whose logits were just computed.
+    fn choose(&mut self, round: usize) -> Result<()>;
+
+    // Attention. It acts on this rank's own rows, which are all of them unless `Batch::own` says
+    // otherwise. It must then stand between `narrow` and `widen`.
+
+    /// Copies the own rows of `x` to the top of `out`. Until `widen`, operations see only those.
+    fn narrow(&mut self, x: &Self::Operand, out: &mut Self::Operand) -> Result<()>;
+    /// Puts the own rows back in their places in `out`, with zeros in all other rows.
+    fn widen(&mut self, x: &Self::Sums, out: &mut Self::Sums) -> Result<()>;
+    /// Works out the angles for the positions of this rank's own rows, once for all layers.
     fn turn(&mut self, rope: &mut Self::Rope) -> Result<()>;
     /// Norms and rotates queries and keys, leaves the queries in `qkv`, and stores keys and values.
     fn rotate_and_store(
@@ -202,13 +151,28 @@ pub trait Backend: Sized {
     ) -> Result<()>;
     /// Causal attention of the queries in `qkv` over each row's own sequence, scaled by `dim^-½`.
     fn attend(&mut self, qkv: &Self::Sums, kv: &Self::Kv, out: &mut Self::Operand) -> Result<()>;
-    /// Replaces `x` on every rank by its sum over the ranks.
-    fn all_reduce(&mut self, x: &mut Self::Sums) -> Result<()>;
-    /// Computes the logits of one round of picks from this rank's vocabulary rows, and gathers the
-    /// rest from its peers.
-    fn logits(&mut self, x: &Self::Operand, head: &Self::Matrix, round: usize) -> Result<()>;
-    /// Makes the choices of the round whose logits were just computed.
-    fn choose(&mut self, round: usize) -> Result<()>;
+    /// Takes rows of [`LatentHeads::down_width`]. Norms the compressed query, if there is one, into
+    /// `query`; norms the latent, rotates the key, and stores both. In MLA, pair `i` of a rotary
+    /// part is its elements `2i` and `2i + 1`.
+    fn store_latent(
+        &mut self,
+        down: &Self::Sums,
+        norms: &LatentNorms<Self::Vector>,
+        rope: &Self::Rope,
+        kv: &mut Self::LatentKv,
+        query: &mut Self::Operand,
+    ) -> Result<()>;
+    /// Rotates the query heads that the rows of `queries` start with, and attends causally. Whether
+    /// `maps` are absorbed into queries and outputs or expand the latents is the device's choice.
+    fn attend_latent(
+        &mut self,
+        queries: &Self::Sums,
+        maps: &Self::LatentMaps,
+        rope: &Self::Rope,
+        kv: &Self::LatentKv,
+        space: &mut Self::LatentSpace,
+        out: &mut Self::Operand,
+    ) -> Result<()>;
 
     /// Waits for the device and copies the batch's rows of `x` out. For checks, never for serving.
     fn read(&mut self, x: &Self::Sums) -> Result<Vec<f32>>;

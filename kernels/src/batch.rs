@@ -1,5 +1,7 @@
 //! The work of one step, as a backend sees it.
 
+use std::ops::Range;
+
 /// Consecutive tokens of one sequence. They are consecutive rows of the batch too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
@@ -26,13 +28,25 @@ pub struct Pick {
 pub struct Batch {
     /// At most one for each slot.
     pub spans: Vec<Span>,
+    /// Under data-parallel attention, the spans whose KV is on this rank. There may be none. Only
+    /// their slots have page tables here.
+    pub own: Option<Range<usize>>,
     /// In order of rows. They are worked off in rounds of `Setup::picks_per_round`.
     pub picks: Vec<Pick>,
 }
 
 impl Batch {
     pub fn rows(&self) -> usize {
-        self.spans.iter().map(|span| span.len).sum()
+        rows(&self.spans)
+    }
+
+    pub fn own_spans(&self) -> &[Span] {
+        self.own.clone().map_or(&self.spans, |own| &self.spans[own])
+    }
+
+    pub fn own_rows(&self) -> Range<usize> {
+        let first = self.own.as_ref().map_or(0, |own| rows(&self.spans[..own.start]));
+        first..first + rows(self.own_spans())
     }
 
     /// Whether every span is one row, and every row is picked.
@@ -44,4 +58,8 @@ impl Batch {
     pub fn tokens(&self) -> impl Iterator<Item = (usize, usize)> {
         self.spans.iter().flat_map(|span| (0..span.len).map(|row| (span.slot, span.start + row)))
     }
+}
+
+fn rows(spans: &[Span]) -> usize {
+    spans.iter().map(|span| span.len).sum()
 }

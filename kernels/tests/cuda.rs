@@ -7,7 +7,7 @@ use lockstep_common::ids::PageId;
 use lockstep_common::sampling::Sampling;
 use lockstep_kernels::cuda::{self, Cuda, Options};
 use lockstep_kernels::twin::{self, Attention, Case, Choices, Products};
-use lockstep_kernels::{Backend, Batch, Dtype, Heads, HostMatrix, Setup, Span};
+use lockstep_kernels::{Backend, Batch, Dtype, Heads, HostMatrix, Loader, Setup, Span};
 
 const OPTIONS: Options = Options { ordinal: 0, memory_fraction: 0.9, graphs: true };
 const DTYPES: [Dtype; 2] = [Dtype::Bf16, Dtype::F16];
@@ -177,8 +177,17 @@ fn a_rank_may_have_an_empty_shard() {
 fn admissions_may_overflow_a_message_and_weights_a_staging_buffer() {
     need_gpus!(1);
     let (dtype, vocab, length) = (Dtype::F16, 300_001, 400_000);
-    let setup =
-        Setup { dtype, rank: 0, ranks: 1, vocab, max_rows: 2, max_slots: 2, max_context: length };
+    let setup = Setup {
+        fp8_weights: false,
+        fp8_kv: None,
+        dtype,
+        rank: 0,
+        ranks: 1,
+        vocab,
+        max_rows: 2,
+        max_slots: 2,
+        max_context: length,
+    };
     let mut cuda = Cuda::new(setup, OPTIONS).unwrap();
     let values = (0..vocab).flat_map(|token| [(token % 2003) as f32; 24]);
     let table = cuda.matrix(&[HostMatrix::from_values(dtype, vocab, 24, values)], None).unwrap();
@@ -188,7 +197,7 @@ fn admissions_may_overflow_a_message_and_weights_a_staging_buffer() {
         cuda.admit(slot, &vec![token; length], length, Sampling::GREEDY).unwrap();
     }
     let spans = [0, 1].map(|slot| Span { slot, start: length - 1, len: 1 }).to_vec();
-    cuda.begin(Batch { spans, picks: Vec::new() }).unwrap();
+    cuda.begin(Batch { own: None, spans, picks: Vec::new() }).unwrap();
     cuda.embed(&table, &mut out).unwrap();
     assert_eq!(cuda.read(&out).unwrap(), [[1252.0; 24], [1553.0; 24]].concat());
 }

@@ -84,7 +84,9 @@ fn write_tensors(path: &Path, tensors: &[Tensor]) {
 }
 
 fn path(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
+    // A prebuilt test may run in a checkout somewhere else.
+    let folder = std::env::var("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into());
+    Path::new(&folder).join("fixtures").join(name)
 }
 
 pub(crate) fn read<T: DeserializeOwned>(name: &str) -> T {

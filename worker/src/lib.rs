@@ -5,6 +5,7 @@
 
 mod link;
 mod models;
+pub mod plan;
 mod rank;
 mod shard;
 mod supervisor;

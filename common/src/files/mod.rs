@@ -1,5 +1,6 @@
 //! A model's folder: the user's own, or a snapshot in the Hugging Face cache.
 
+mod digest;
 mod hub;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -2,22 +2,29 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
-use serde_json::Value;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
-use super::rope::{Rope, RopeFields};
+use super::attention::{GroupedFields, LatentFields};
+use super::experts::ExpertFields;
+use super::rope::Rope;
 use super::{Attention, ModelConfig, TokenIds};
 
 #[derive(Clone, Copy, PartialEq)]
-enum Family {
+pub enum Family {
     Llama,
     Qwen2,
     Qwen3,
+    Qwen3Moe,
+    DeepseekV3,
 }
 
-const FAMILIES: [(Family, &str, &str); 3] = [
+const FAMILIES: [(Family, &str, &str); 5] = [
     (Family::Llama, "LlamaForCausalLM", "llama"),
     (Family::Qwen2, "Qwen2ForCausalLM", "qwen2"),
     (Family::Qwen3, "Qwen3ForCausalLM", "qwen3"),
+    (Family::Qwen3Moe, "Qwen3MoeForCausalLM", "qwen3_moe"),
+    (Family::DeepseekV3, "DeepseekV3ForCausalLM", "deepseek_v3"),
 ];
 
 #[derive(Deserialize)]
@@ -26,14 +33,10 @@ struct Fields {
     hidden_size: usize,
     intermediate_size: usize,
     num_hidden_layers: usize,
-    num_attention_heads: usize,
-    num_key_value_heads: Option<usize>,
-    head_dim: Option<usize>,
     max_position_embeddings: Option<usize>,
     rms_norm_eps: Option<f32>,
     hidden_act: Option<String>,
     tie_word_embeddings: Option<bool>,
-    attention_bias: Option<bool>,
     mlp_bias: Option<bool>,
     eos_token_id: Option<TokenIds>,
     use_sliding_window: Option<bool>,
@@ -44,27 +47,54 @@ struct Fields {
 
 pub fn interpret(json: Value) -> Result<ModelConfig> {
     let (family, architecture) = family(&json)?;
-    let fields: Fields = serde_path_to_error::deserialize(&json)?;
-    fields.refuse_unimplemented()?;
-    let default_context = if family == Family::Llama { 2048 } else { 32768 };
-    let trained_context = fields.max_position_embeddings.unwrap_or(default_context);
-    let rope_fields: RopeFields = serde_path_to_error::deserialize(&json)?;
-    let rope = Rope::new(rope_fields, trained_context)?;
-    let config = ModelConfig {
+    let fields: Fields = read(&json)?;
+    fields.refuse_unimplemented(family)?;
+    let fp8 = fields.quantization_config.as_ref().map(check_fp8).transpose()?.is_some();
+    // What the products step by: a vector of 16, or half a block of FP8.
+    let unit = if fp8 { 64 } else { 16 };
+    let hidden = check_size("hidden_size", fields.hidden_size, unit)?;
+    let layers = check_size("num_hidden_layers", fields.num_hidden_layers, 1)?;
+
+    let trained_context = fields.max_position_embeddings.unwrap_or(match family {
+        Family::Llama => 2048,
+        Family::DeepseekV3 => 4096,
+        Family::Qwen2 | Family::Qwen3 | Family::Qwen3Moe => 32768,
+    });
+    let rope = Rope::new(read(&json)?, trained_context)?;
+    let attention = if family == Family::DeepseekV3 {
+        Attention::Latent(read::<LatentFields>(&json)?.interpret(&rope, unit)?)
+    } else {
+        let grouped = read::<GroupedFields>(&json)?.interpret(family, hidden)?;
+        check_size("head_dim", grouped.head_dim, unit)?;
+        Attention::Grouped(grouped)
+    };
+    let experts = match family {
+        Family::Qwen3Moe | Family::DeepseekV3 => {
+            read::<ExpertFields>(&json)?.interpret(family, layers, unit)?
+        }
+        Family::Llama | Family::Qwen2 | Family::Qwen3 => None,
+    };
+    Ok(ModelConfig {
         architecture: architecture.to_owned(),
-        vocab: fields.vocab_size,
-        hidden: fields.hidden_size,
-        layers: fields.num_hidden_layers,
-        attention: fields.attention(family)?,
-        mlp_width: fields.intermediate_size,
+        vocab: check_size("vocab_size", fields.vocab_size, 1)?,
+        hidden,
+        layers,
+        attention,
+        mlp_width: check_size("intermediate_size", fields.intermediate_size, unit)?,
+        experts,
+        fp8,
+        f16: json["dtype"] == "float16" || json["torch_dtype"] == "float16",
         norm_epsilon: fields.rms_norm_eps.unwrap_or(1e-6),
-        max_context: rope.context(trained_context),
+        max_context: check_size("max_position_embeddings", rope.context(trained_context), 1)?,
         rope,
         tied_embeddings: fields.tie_word_embeddings.unwrap_or(false),
         eos_tokens: fields.eos_token_id.map(TokenIds::into_vec).unwrap_or_default(),
-    };
-    check_sizes(&config)?;
-    Ok(config)
+    })
+}
+
+/// Reads some of the fields. An error names the one at fault.
+fn read<T: DeserializeOwned>(json: &Value) -> Result<T> {
+    Ok(serde_path_to_error::deserialize(json)?)
 }
 
 /// The class decides, since one `model_type` also covers classifiers and embedding models.
@@ -81,11 +111,7 @@ fn family(json: &Value) -> Result<(Family, &'static str)> {
 }
 
 impl Fields {
-    fn refuse_unimplemented(&self) -> Result<()> {
-        if let Some(quantization) = &self.quantization_config {
-            let method = &quantization["quant_method"];
-            bail!("quantization_config: the quantization method {method} is not supported");
-        }
+    fn refuse_unimplemented(&self, family: Family) -> Result<()> {
         let activation = self.hidden_act.as_deref().unwrap_or("silu");
         ensure!(
             matches!(activation, "silu" | "swish"),
@@ -94,7 +120,8 @@ impl Fields {
         ensure!(self.mlp_bias != Some(true), "mlp_bias is not supported");
         ensure!(
             self.use_sliding_window != Some(true)
-                || self.max_window_layers >= Some(self.num_hidden_layers),
+                || family != Family::Qwen3Moe
+                    && self.max_window_layers >= Some(self.num_hidden_layers),
             "use_sliding_window: sliding window attention is not supported"
         );
         match self.layer_types.iter().flatten().find(|kind| *kind != "full_attention") {
@@ -102,49 +129,34 @@ impl Fields {
             None => Ok(()),
         }
     }
-
-    fn attention(&self, family: Family) -> Result<Attention> {
-        let heads = self.num_attention_heads;
-        let kv_heads = self.num_key_value_heads.unwrap_or(heads);
-        ensure!(
-            heads > 0 && heads.is_multiple_of(kv_heads),
-            "num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})"
-        );
-        let default_dim = if family == Family::Qwen3 { 128 } else { self.hidden_size / heads };
-        let bias = family != Family::Qwen2 && self.attention_bias == Some(true);
-        Ok(Attention {
-            heads,
-            kv_heads,
-            head_dim: self.head_dim.unwrap_or(default_dim),
-            qkv_bias: bias || family == Family::Qwen2,
-            output_bias: bias,
-            head_norms: family == Family::Qwen3,
-        })
-    }
 }
 
-fn check_sizes(config: &ModelConfig) -> Result<()> {
-    const LARGEST: usize = 1 << 24;
-    let sizes = [
-        ("vocab_size", config.vocab, 1),
-        ("num_hidden_layers", config.layers, 1),
-        ("num_attention_heads", config.attention.heads, 1),
-        ("max_position_embeddings", config.max_context, 1),
-        ("hidden_size", config.hidden, 16),
-        ("intermediate_size", config.mlp_width, 16),
-        ("head_dim", config.attention.head_dim, 32),
+fn check_fp8(quantization: &Value) -> Result<()> {
+    let wanted = [
+        ("quant_method", json!("fp8"), true),
+        ("weight_block_size", json!([128, 128]), true),
+        ("fmt", json!("e4m3"), false),
+        ("activation_scheme", json!("dynamic"), false),
     ];
-    for (name, size, unit) in sizes {
-        ensure!((1..=LARGEST).contains(&size), "{name} is {size}, outside 1 to {LARGEST}");
-        ensure!(size.is_multiple_of(unit), "{name} is {size}, which is not a multiple of {unit}");
+    for (name, wanted, required) in wanted {
+        let given = &quantization[name];
+        ensure!(
+            *given == wanted || given.is_null() && !required,
+            "quantization_config: {name} {given} is not supported, only {wanted}"
+        );
     }
     Ok(())
 }
 
+pub fn check_size(name: &str, size: usize, unit: usize) -> Result<usize> {
+    const LARGEST: usize = 1 << 24;
+    ensure!((1..=LARGEST).contains(&size), "{name} is {size}, outside 1 to {LARGEST}");
+    ensure!(size.is_multiple_of(unit), "{name} is {size}, which is not a multiple of {unit}");
+    Ok(size)
+}
+
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     fn llama_with(changes: Value) -> Result<ModelConfig> {
@@ -170,7 +182,10 @@ mod tests {
     #[test]
     fn families_fill_in_what_is_left_out() {
         let attention = |class| llama_with(json!({"architectures": [class]})).unwrap().attention;
-        let summary = |a: Attention| (a.kv_heads, a.head_dim, a.qkv_bias, a.head_norms);
+        let summary = |attention| match attention {
+            Attention::Grouped(a) => (a.kv_heads, a.head_dim, a.qkv_bias, a.head_norms),
+            Attention::Latent(_) => panic!("latent attention"),
+        };
         assert_eq!(summary(attention("LlamaForCausalLM")), (4, 64, false, false));
         assert_eq!(summary(attention("Qwen2ForCausalLM")), (4, 64, true, false));
         assert_eq!(summary(attention("Qwen3ForCausalLM")), (4, 128, false, true));
@@ -185,6 +200,7 @@ mod tests {
             (json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
             (json!({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}), "dynamic"),
             (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
+            (json!({"quantization_config": {"quant_method": "fp8"}}), "weight_block_size"),
             (json!({"hidden_act": "gelu"}), "gelu"),
             (json!({"mlp_bias": true}), "mlp_bias"),
             (json!({"num_key_value_heads": 0}), "num_key_value_heads"),

@@ -3,12 +3,16 @@
 //! A setting that would change the model's arithmetic, and that Lockstep does not implement, is
 //! refused here, before anything is loaded.
 
+mod attention;
+mod experts;
 mod file;
 mod rope;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+pub use self::attention::{Attention, GroupedAttention, LatentAttention};
+pub use self::experts::{Experts, Routing, Scoring};
 pub use self::rope::Rope;
 use crate::files::ModelFiles;
 use crate::ids::Token;
@@ -20,7 +24,13 @@ pub struct ModelConfig {
     pub hidden: usize,
     pub layers: usize,
     pub attention: Attention,
+    /// The inner width of the layers that have no experts.
     pub mlp_width: usize,
+    pub experts: Option<Experts>,
+    /// Whether projections are e4m3, with a scale for each block of 128 by 128.
+    pub fp8: bool,
+    /// Whether config.json calls the weights f16. Where there are weights, they decide.
+    pub f16: bool,
     pub norm_epsilon: f32,
     pub rope: Rope,
     /// Whether the embedding table is also the output head.
@@ -29,18 +39,6 @@ pub struct ModelConfig {
     pub max_context: usize,
     /// config.json's own. generation_config.json and the tokenizer may name more.
     pub eos_tokens: Vec<Token>,
-}
-
-/// Grouped-query attention: `heads / kv_heads` query heads share each KV head.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Attention {
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
-    pub qkv_bias: bool,
-    pub output_bias: bool,
-    /// Whether each query and key head is normed before its rotation.
-    pub head_norms: bool,
 }
 
 /// A field that holds one token id or a list of them.

@@ -13,6 +13,8 @@ pub struct Rope {
     stretch: Stretch,
     /// Multiplies queries and keys as they turn.
     pub scale: f32,
+    /// What MLA multiplies its scores by, since `scale` reaches only a part of its heads.
+    pub(super) score_gain: f32,
 }
 
 /// Which pairs are slowed down. Fast pairs tell neighbours apart, so most schemes spare them.
@@ -102,7 +104,8 @@ impl Rope {
         ensure!(theta > 1.0, "rope_theta is {theta}, but must be above 1");
         ensure!(factor > 0.0 && context > 0.0, "rope scaling needs a positive factor and context");
         let scale = if kind == "yarn" { given.yarn_scale(factor) } else { 1.0 };
-        Ok(Self { theta, factor, stretch, scale: scale as f32 })
+        let score_gain = yarn_gain(factor, given.mscale_all_dim.unwrap_or(0.0)).powi(2) as f32;
+        Ok(Self { theta, factor, stretch, scale: scale as f32, score_gain })
     }
 
     /// Qwen's instructions for YaRN leave `max_position_embeddings` at its unstretched value.
@@ -146,13 +149,17 @@ impl Rope {
 impl Parameters {
     /// YaRN sharpens attention to make up for the flatter scores of a longer context.
     fn yarn_scale(&self, factor: f64) -> f64 {
-        let gain = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
+        let gain = |weight| yarn_gain(factor, weight);
         match (self.attention_factor, nonzero(self.mscale), nonzero(self.mscale_all_dim)) {
             (Some(scale), ..) => scale,
             (None, Some(rotated), Some(all)) => gain(rotated) / gain(all),
             _ => gain(1.0),
         }
     }
+}
+
+fn yarn_gain(factor: f64, weight: f64) -> f64 {
+    1.0 + 0.1 * weight * factor.max(1.0).ln()
 }
 
 fn nonzero(value: Option<f64>) -> Option<f64> {

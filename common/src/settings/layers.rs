@@ -23,11 +23,11 @@ pub struct Parsed<T> {
     pub given: Vec<String>,
 }
 
-/// Prints and exits for `--help` and `--version`.
-pub fn parse<T: Parser>() -> Result<Parsed<T>> {
+/// The first of `words` is the command's name. Prints and exits for `--help` and `--version`.
+pub fn parse<T: Parser>(words: impl IntoIterator<Item = OsString>) -> Result<Parsed<T>> {
     let environment =
         Env::prefixed(PREFIX).iter().map(|(key, value)| (key.to_string(), value)).collect();
-    parse_from(std::env::args_os().collect(), environment)
+    parse_from(words.into_iter().collect(), environment)
 }
 
 fn parse_from<T: Parser>(

@@ -3,11 +3,14 @@
 mod layers;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
+use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
 pub use self::layers::{Parsed, parse};
+use crate::ids::PAGE_TOKENS;
 
 /// The variable that holds the cluster's shared secret. It is no flag, so that `ps` cannot show it.
 pub const TOKEN_VARIABLE: &str = "LOCKSTEP_CLUSTER_TOKEN";
@@ -43,6 +46,10 @@ pub struct Settings {
     #[arg(long, value_enum, default_value_t = DtypeChoice::Auto)]
     pub dtype: DtypeChoice,
 
+    /// The type of the KV cache; auto is that of the activations
+    #[arg(long, value_enum, default_value_t = KvDtype::Auto)]
+    pub kv_cache_dtype: KvDtype,
+
     /// Where weights come from; dummy makes random ones and needs no weight files
     #[arg(long, value_enum, default_value_t = LoadFormat::Auto)]
     pub load_format: LoadFormat,
@@ -50,6 +57,18 @@ pub struct Settings {
     /// Tensor-parallel ranks, over all nodes
     #[arg(long, visible_aliases = ["tp", "tensor-parallel-size"], default_value_t = 1, value_parser = positive)]
     pub tp_size: usize,
+
+    /// Groups of ranks that divide the experts among them [default: as few as the widths allow]
+    #[arg(long, visible_aliases = ["ep", "expert-parallel-size"], default_value_t = 1, hide_default_value = true, value_parser = positive)]
+    pub ep_size: usize,
+
+    /// Gives each of --dp-size groups of ranks its own requests and KV cache in attention
+    #[arg(long)]
+    pub enable_dp_attention: bool,
+
+    /// Attention groups, with --enable-dp-attention
+    #[arg(long, visible_aliases = ["dp", "data-parallel-size"], default_value_t = 1, value_parser = positive)]
+    pub dp_size: usize,
 
     /// Nodes that the ranks are spread over
     #[arg(long, default_value_t = 1, value_parser = positive)]
@@ -67,7 +86,7 @@ pub struct Settings {
     #[arg(long, default_value_t = 0.9, value_parser = fraction)]
     pub mem_fraction_static: f64,
 
-    /// Tokens in the KV pool [default: all that fit on a GPU, a modest pool on CPU]
+    /// Tokens in each attention group's KV pool [default: all that fit on a GPU, a modest pool on CPU]
     #[arg(long, value_parser = positive)]
     pub max_total_tokens: Option<usize>,
 
@@ -78,6 +97,18 @@ pub struct Settings {
     /// Tokens in one step; longer prompts are split [default: 8192 on a GPU, 512 on CPU]
     #[arg(long, value_parser = positive)]
     pub chunked_prefill_size: Option<usize>,
+
+    /// Scales the room that admission keeps for future output; higher retracts less often
+    #[arg(long, default_value_t = 1.0, value_parser = factor)]
+    pub schedule_conservativeness: f64,
+
+    /// Seconds that one step may take before its ranks are taken for stuck
+    #[arg(long, default_value = "300", value_parser = seconds)]
+    pub watchdog_timeout: Duration,
+
+    /// Seconds for which requests wait for lost ranks to come back
+    #[arg(long, default_value = "900", value_parser = seconds)]
+    pub recovery_timeout: Duration,
 
     /// Computes every prompt afresh instead of reusing cached prefixes
     #[arg(long)]
@@ -95,7 +126,32 @@ pub struct Settings {
 impl Settings {
     /// The most rows in one step. A CPU's steps are kept short so that streams stay smooth.
     pub fn step_tokens(&self, on_gpu: bool) -> usize {
-        self.chunked_prefill_size.unwrap_or(if on_gpu { 8192 } else { 512 })
+        self.chunked_prefill_size.unwrap_or(if on_gpu { 8192 } else { 512 }).max(self.dp_size)
+    }
+
+    /// Refuses settings that contradict each other.
+    pub fn check(&self) -> Result<()> {
+        let Self { tp_size, dp_size, ep_size, nnodes, .. } = *self;
+        ensure!(
+            tp_size >= nnodes,
+            "--tp-size {tp_size} leaves some of --nnodes {nnodes} without a rank"
+        );
+        ensure!(
+            dp_size == 1 || self.enable_dp_attention,
+            "--dp-size {dp_size} needs --enable-dp-attention; whole replicas are not supported"
+        );
+        for (flag, size) in [("--dp-size", dp_size), ("--ep-size", ep_size)] {
+            ensure!(
+                tp_size.is_multiple_of(size),
+                "{flag} {size} does not divide --tp-size {tp_size}"
+            );
+        }
+        ensure!(self.max_running_requests >= dp_size, "--max-running-requests is below --dp-size");
+        ensure!(
+            self.max_total_tokens.is_none_or(|tokens| tokens >= PAGE_TOKENS),
+            "--max-total-tokens must be at least one page, {PAGE_TOKENS}"
+        );
+        Ok(())
     }
 }
 
@@ -136,6 +192,14 @@ pub enum DtypeChoice {
 }
 
 #[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[value(rename_all = "snake_case")]
+pub enum KvDtype {
+    Auto,
+    Fp8E4m3,
+    Fp8E5m2,
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LoadFormat {
     #[value(alias = "safetensors")]
     Auto,
@@ -154,6 +218,18 @@ pub enum LogLevel {
 fn positive(text: &str) -> Result<usize, &'static str> {
     let number = text.parse::<i32>().ok().filter(|&number| number > 0);
     number.map(|number| number as usize).ok_or("expected a whole number from 1 to 2147483647")
+}
+
+fn factor(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|number| (0.0..=100.0).contains(number))
+        .ok_or("expected a number from 0 to 100")
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let number = text.parse().ok().filter(|&number| number > 0.0 && number <= 1e9);
+    number.map(Duration::from_secs_f64).ok_or("expected seconds, above 0 and at most 1e9")
 }
 
 fn fraction(text: &str) -> Result<f64, &'static str> {

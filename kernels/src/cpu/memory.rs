@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use memmap2::{MmapOptions, MmapRaw};
 
 /// The bytes that can still be used without swapping, or without passing a container's limit.
-pub fn available() -> usize {
+pub fn available_memory() -> usize {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
     // A container's page cache counts towards its usage, but gives way.
@@ -99,16 +99,23 @@ impl Rows {
     }
 
     /// Everything from `row` on.
-    pub fn from_row<T: Pod>(&self, row: usize) -> &[T] {
+    pub fn rest<T: Pod>(&self, row: usize) -> &[T] {
         &bytemuck::cast_slice(&self.data)[row * self.stride..]
     }
 
     pub fn row<T: Pod>(&self, row: usize) -> &[T] {
-        &self.from_row(row)[..self.width]
+        &self.rest(row)[..self.width]
     }
 
     pub fn all_mut<T: Pod>(&mut self) -> &mut [T] {
         bytemuck::cast_slice_mut(&mut self.data)
+    }
+
+    /// Fills the first rows with the given rows of `source`, which is as wide.
+    pub fn gather<T: Pod>(&mut self, source: &Self, rows: impl Iterator<Item = usize>) {
+        for (out, row) in self.all_mut::<T>().chunks_mut(source.stride).zip(rows) {
+            out[..source.width].copy_from_slice(source.row(row));
+        }
     }
 
     pub fn share<T: Pod>(&mut self) -> Shared<'_, T> {

@@ -3,6 +3,8 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,11 +15,32 @@ use subtle::ConstantTimeEq;
 const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
 const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// How often a sleeping rank looks whether it has been interrupted.
+const NAP: Duration = Duration::from_millis(50);
+
 /// Up to this many floats, one round trip with everything beats two with a share each.
 const ONE_SHOT_FLOATS: usize = 4096;
 
 /// Only the router hands offers out, so knowing one's password proves the cluster token.
 type Password = [u8; 16];
+
+/// Set to make a rank stop waiting for its peers.
+#[derive(Clone, Default)]
+pub struct Alarm(Arc<AtomicBool>);
+
+impl Alarm {
+    pub fn set(&self, ringing: bool) {
+        self.0.store(ringing, Ordering::Relaxed);
+    }
+
+    /// Sleeps until one of `sockets` is ready, or for a moment.
+    fn wait(&self, sockets: &mut [PollFd]) -> Result<()> {
+        ensure!(!self.0.load(Ordering::Relaxed), "the wait for other ranks was interrupted");
+        let nap = Timespec::try_from(NAP)?;
+        rustix::io::retry_on_intr(|| rustix::event::poll(sockets, Some(&nap)))?;
+        Ok(())
+    }
+}
 
 /// A rank that is waiting for its peers' offers.
 pub struct Door {
@@ -38,7 +61,7 @@ impl Door {
     }
 
     /// Calls the lower ranks and lets the higher ones in.
-    pub fn join(self, rank: usize, offers: &[Vec<u8>]) -> Result<Mesh> {
+    pub fn join(self, rank: usize, offers: &[Vec<u8>], alarm: Alarm) -> Result<Mesh> {
         let mut links: Vec<Option<TcpStream>> = offers.iter().map(|_| None).collect();
         for (peer, offer) in offers[..rank].iter().enumerate() {
             links[peer] =
@@ -47,7 +70,7 @@ impl Door {
         let deadline = Instant::now() + JOIN_TIMEOUT;
         while let Some(missing) = (rank + 1..links.len()).find(|&peer| links[peer].is_none()) {
             ensure!(Instant::now() < deadline, "rank {missing} did not connect to rank {rank}");
-            wait(&mut [PollFd::new(&self.listener, PollFlags::IN)], Some(GREETING_TIMEOUT))?;
+            alarm.wait(&mut [PollFd::new(&self.listener, PollFlags::IN)])?;
             // A stranger is turned away, and costs the group nothing but a wait.
             if let Ok((peer, link)) = self.admit()
                 && (rank + 1..links.len()).contains(&peer)
@@ -59,7 +82,7 @@ impl Door {
             link.set_nodelay(true)?;
             link.set_nonblocking(true)?;
         }
-        Ok(Mesh { rank, inboxes: vec![Vec::new(); links.len()], links })
+        Ok(Mesh { rank, inboxes: vec![Vec::new(); links.len()], links, alarm })
     }
 
     fn admit(&self) -> Result<(usize, TcpStream)> {
@@ -77,7 +100,7 @@ impl Door {
 fn call(rank: usize, offer: &[u8]) -> Result<TcpStream> {
     let (password, address) = offer.split_at_checked(size_of::<Password>()).context("bad offer")?;
     let address: SocketAddr = str::from_utf8(address)?.parse()?;
-    let mut link = TcpStream::connect_timeout(&address, JOIN_TIMEOUT).context(address)?;
+    let mut link = TcpStream::connect_timeout(&address, GREETING_TIMEOUT * 2).context(address)?;
     link.write_all(&[password, &(rank as u32).to_le_bytes()].concat())?;
     Ok(link)
 }
@@ -87,6 +110,7 @@ pub struct Mesh {
     /// By rank, with none for this one.
     links: Vec<Option<TcpStream>>,
     inboxes: Vec<Vec<f32>>,
+    alarm: Alarm,
 }
 
 impl Mesh {
@@ -151,7 +175,7 @@ impl Mesh {
                 std::thread::yield_now();
             } else {
                 let links = transfers.iter().map(|one| PollFd::new(one.link, one.awaited()));
-                wait(&mut links.collect::<Vec<_>>(), None)?;
+                self.alarm.wait(&mut links.collect::<Vec<_>>())?;
             }
         }
     }
@@ -195,10 +219,4 @@ fn moved(outcome: io::Result<usize>) -> Result<usize> {
         }
         outcome => Ok(outcome?),
     }
-}
-
-fn wait(sockets: &mut [PollFd], limit: Option<Duration>) -> Result<()> {
-    let limit = limit.map(Timespec::try_from).transpose()?;
-    rustix::io::retry_on_intr(|| rustix::event::poll(sockets, limit.as_ref()))?;
-    Ok(())
 }

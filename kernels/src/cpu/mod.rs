@@ -4,9 +4,14 @@
 //! of its batch, so output is bit-identical for a given topology and instruction set.
 
 mod attention;
+mod block;
+mod experts;
+mod heads;
 mod isa;
 mod kv;
+mod latent;
 mod linear;
+mod load;
 mod matrix;
 mod memory;
 mod mesh;
@@ -18,22 +23,29 @@ mod sequences;
 mod tile;
 
 use std::net::IpAddr;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
-use lockstep_common::ids::{PAGE_TOKENS, PageId, Token};
+use lockstep_common::ids::{PageId, Token};
 use lockstep_common::sampling::{Choice, Sampling};
 
+use self::experts::{ExpertSpace, Experts};
 pub use self::isa::Isa;
 use self::isa::{Kernel, LANES, with_kernel};
 use self::kv::Kv;
+use self::latent::{LatentMaps, LatentSpace};
+use self::linear::Product;
 use self::matrix::Matrix;
+pub use self::memory::available_memory;
 use self::memory::{Arena, Rows};
-use self::mesh::{Door, Mesh};
+use self::mesh::{Alarm, Door, Mesh};
 use self::pool::Pool;
 use self::rope::Rope;
-use self::sequences::{Sequence, pieces};
-use crate::{Backend, Batch, HeadNorms, Heads, HostMatrix, Pending, Pick, Setup, Stage};
+use self::sequences::{Own, Sequence};
+use crate::{
+    Backend, Batch, HeadNorms, Heads, Interrupt, LatentHeads, LatentNorms, Pending, Pick, Setup,
+    Stage,
+};
 
 pub struct Cpu {
     setup: Setup,
@@ -41,10 +53,12 @@ pub struct Cpu {
     pool: Pool,
     arena: Arena,
     address: IpAddr,
+    alarm: Alarm,
     door: Option<Door>,
     mesh: Option<Mesh>,
     sequences: Vec<Sequence>,
     batch: Batch,
+    /// The rows that operations see.
     rows: usize,
     /// The rows of one round of picks, side by side. Made when the head's width is known.
     picked: Option<Rows>,
@@ -77,6 +91,7 @@ impl Cpu {
             isa,
             arena,
             address,
+            alarm: Alarm::default(),
             door: None,
             mesh: None,
             batch: Batch::default(),
@@ -109,10 +124,8 @@ fn round_of<'a>(batch: &'a Batch, setup: &Setup, round: usize) -> &'a [Pick] {
     batch.picks.chunks(setup.picks_per_round()).nth(round).unwrap_or_default()
 }
 
-fn gather_rows<K: Kernel>(x: &Rows, picks: &[Pick], out: &mut Rows) {
-    for (out, pick) in out.all_mut::<K::Act>().chunks_mut(x.stride).zip(picks) {
-        out[..x.width].copy_from_slice(x.row(pick.row));
-    }
+fn gather_operand<K: Kernel>(x: &Rows, rows: impl Iterator<Item = usize>, out: &mut Rows) {
+    out.gather::<K::Act>(x, rows);
 }
 
 impl Pending for Vec<Choice> {
@@ -122,59 +135,30 @@ impl Pending for Vec<Choice> {
 }
 
 impl Backend for Cpu {
-    type Matrix = Matrix;
-    type Vector = Vec<f32>;
-    type Operand = Rows;
-    type Sums = Rows;
-    type Rope = Rope;
-    type Kv = Kv;
     type Pending = Vec<Choice>;
-
-    fn setup(&self) -> &Setup {
-        &self.setup
-    }
-
-    fn matrix(&mut self, parts: &[HostMatrix], bias: Option<&[f32]>) -> Result<Matrix> {
-        Matrix::stacked(&mut self.arena, &mut self.pool, parts, bias)
-    }
-
-    fn gated_matrix(&mut self, gate: &HostMatrix, up: &HostMatrix) -> Result<Matrix> {
-        Matrix::gated(&mut self.arena, &mut self.pool, gate, up)
-    }
-
-    fn vector(&mut self, values: &[f32]) -> Result<Vec<f32>> {
-        Ok(values.to_vec())
-    }
-
-    fn operand(&mut self, width: usize) -> Result<Rows> {
-        self.sums(width)
-    }
-
-    fn sums(&mut self, width: usize) -> Result<Rows> {
-        Rows::new(&mut self.arena, self.setup.max_rows, width)
-    }
-
-    fn rope(&mut self, frequencies: &[f32], scale: f32) -> Result<Rope> {
-        Ok(Rope::new(frequencies, scale, self.setup.max_rows))
-    }
-
-    fn prepare_attention(&mut self, heads: Heads) -> Result<()> {
-        let unit = tile::PANEL;
-        ensure!(heads.dim.is_multiple_of(unit), "the head size must be a multiple of {unit}");
-        Ok(())
-    }
 
     /// Half of the free memory is left to everything else, and all ranks may share this machine.
     fn spare_bytes(&mut self) -> Result<usize> {
-        Ok(memory::available() / 2 / self.setup.ranks)
+        Ok(available_memory() / 2 / self.setup.ranks)
     }
 
     fn kv(&mut self, heads: Heads, pages: usize) -> Result<Kv> {
-        Kv::new(&mut self.arena, heads, pages)
+        Kv::new(&mut self.arena, &self.setup, heads.into(), pages)
+    }
+
+    fn latent_kv(&mut self, heads: LatentHeads, pages: usize) -> Result<Kv> {
+        Kv::new(&mut self.arena, &self.setup, heads.into(), pages)
+    }
+
+    fn interrupt(&self) -> Interrupt {
+        let alarm = self.alarm.clone();
+        Arc::new(move || alarm.set(true))
     }
 
     fn offer(&mut self) -> Result<Vec<u8>> {
         self.mesh = None;
+        self.choices.clear();
+        self.alarm.set(false);
         match self.setup.ranks {
             1 => Ok(Vec::new()),
             _ => self.door.insert(Door::open(self.address)?).offer(),
@@ -184,7 +168,7 @@ impl Backend for Cpu {
     fn join(&mut self, offers: &[Vec<u8>]) -> Result<()> {
         if self.setup.ranks > 1 {
             let door = self.door.take().context("this rank has made no offer")?;
-            self.mesh = Some(door.join(self.setup.rank, offers)?);
+            self.mesh = Some(door.join(self.setup.rank, offers, self.alarm.clone())?);
         }
         Ok(())
     }
@@ -250,18 +234,48 @@ impl Backend for Cpu {
     }
 
     fn linear(&mut self, x: &Rows, weights: &Matrix, out: &mut Rows) -> Result<()> {
-        call!(self, linear::linear(&mut self.pool, x, self.rows, weights, out, 0));
+        let product = [Product::whole(weights, 0..self.rows)];
+        call!(self, linear::linear(&mut self.pool, x, &product, out));
         Ok(())
     }
 
     fn gated_linear(&mut self, x: &Rows, weights: &Matrix, out: &mut Rows) -> Result<()> {
-        call!(self, linear::gated_linear(&mut self.pool, x, self.rows, weights, out));
+        let product = [Product::whole(weights, 0..self.rows)];
+        call!(self, linear::linear_to_operand(&mut self.pool, x, &product, true, out));
+        Ok(())
+    }
+
+    fn mix_experts(
+        &mut self,
+        x: &Rows,
+        experts: &Experts,
+        space: &mut ExpertSpace,
+        add: bool,
+        out: &mut Rows,
+    ) -> Result<()> {
+        call!(self, experts::mix(&mut self.pool, self.rows, x, experts, space, add, out));
+        Ok(())
+    }
+
+    fn narrow(&mut self, x: &Rows, out: &mut Rows) -> Result<()> {
+        self.rows = self.batch.own_rows().len();
+        call!(self, gather_operand(x, self.batch.own_rows(), out));
+        Ok(())
+    }
+
+    fn widen(&mut self, x: &Rows, out: &mut Rows) -> Result<()> {
+        let own = self.batch.own_rows();
+        self.rows = self.batch.rows();
+        let out = &mut out.all_mut::<f32>()[..self.rows * x.stride];
+        out.fill(0.0);
+        out[own.start * x.stride..own.end * x.stride]
+            .copy_from_slice(&x.rest(0)[..own.len() * x.stride]);
         Ok(())
     }
 
     fn turn(&mut self, rope: &mut Rope) -> Result<()> {
         let positions: Vec<_> = self.batch.tokens().map(|(_, position)| position).collect();
-        rope.turn(&mut self.pool, &positions);
+        rope.turn(&mut self.pool, &positions[self.batch.own_rows()]);
         Ok(())
     }
 
@@ -272,14 +286,41 @@ impl Backend for Cpu {
         rope: &Rope,
         kv: &mut Kv,
     ) -> Result<()> {
-        let (pool, pieces) = (&mut self.pool, pieces(&self.batch, PAGE_TOKENS));
-        call!(self, kv::rotate_and_store(pool, &pieces, &self.sequences, qkv, norms, rope, kv));
+        let own = Own { spans: self.batch.own_spans(), sequences: &self.sequences };
+        call!(self, heads::rotate_and_store(&mut self.pool, own, qkv, norms, rope, kv));
         Ok(())
     }
 
     fn attend(&mut self, qkv: &Rows, kv: &Kv, out: &mut Rows) -> Result<()> {
-        let pieces = pieces(&self.batch, attention::tokens_per_task(kv.heads.group));
-        call!(self, attention::attend(&mut self.pool, &pieces, &self.sequences, qkv, kv, out));
+        let own = Own { spans: self.batch.own_spans(), sequences: &self.sequences };
+        call!(self, attention::attend(&mut self.pool, own, qkv, kv, out));
+        Ok(())
+    }
+
+    fn store_latent(
+        &mut self,
+        down: &Rows,
+        norms: &LatentNorms<Vec<f32>>,
+        rope: &Rope,
+        kv: &mut Kv,
+        query: &mut Rows,
+    ) -> Result<()> {
+        let own = Own { spans: self.batch.own_spans(), sequences: &self.sequences };
+        call!(self, latent::store(&mut self.pool, own, down, norms, rope, kv, query));
+        Ok(())
+    }
+
+    fn attend_latent(
+        &mut self,
+        queries: &Rows,
+        maps: &LatentMaps,
+        rope: &Rope,
+        kv: &Kv,
+        space: &mut LatentSpace,
+        out: &mut Rows,
+    ) -> Result<()> {
+        let own = Own { spans: self.batch.own_spans(), sequences: &self.sequences };
+        call!(self, latent::attend(&mut self.pool, own, queries, (maps, rope, kv), space, out));
         Ok(())
     }
 
@@ -294,9 +335,10 @@ impl Backend for Cpu {
             Some(picked) if picked.width == x.width => picked,
             none => none.insert(Rows::new(&mut self.arena, self.setup.picks_per_round(), x.width)?),
         };
-        call!(self, gather_rows(x, picks, picked));
-        let (rows, first) = (picks.len(), self.setup.rank * self.setup.vocab_share());
-        call!(self, linear::linear(&mut self.pool, picked, rows, head, &mut self.logits, first));
+        call!(self, gather_operand(x, picks.iter().map(|pick| pick.row), picked));
+        let (rows, output_column) = (picks.len(), self.setup.rank * self.setup.vocab_share());
+        let product = [Product { output_column, ..Product::whole(head, 0..rows) }];
+        call!(self, linear::linear(&mut self.pool, picked, &product, &mut self.logits));
         self.gather_logits(rows)
     }
 

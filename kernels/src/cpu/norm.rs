@@ -29,15 +29,28 @@ pub fn add_norm<K: Kernel>(
                     if let Some(update) = update {
                         x.iter_mut().zip(update.row::<f32>(row)).for_each(|(x, term)| *x += term);
                     }
-                    let scale = K::V::splat(inverse_rms::<K::V>(x, epsilon));
-                    let inputs = x.as_chunks().0.iter().zip(weight.as_chunks().0);
-                    for (out, (x, weight)) in out.as_chunks_mut().0.iter_mut().zip(inputs) {
-                        *out = K::activations(K::V::load(x) * scale * K::V::load(weight));
-                    }
+                    norm_into::<K>(x, weight, epsilon, out);
                 }
             },
         );
     });
+}
+
+#[inline(always)]
+pub fn norm_into<K: Kernel>(x: &[f32], weight: &[f32], epsilon: f32, out: &mut [K::Act]) {
+    let scale = K::V::splat(inverse_rms::<K::V>(x, epsilon));
+    let inputs = x.as_chunks().0.iter().zip(weight.as_chunks().0);
+    for (out, (x, weight)) in out.as_chunks_mut().0.iter_mut().zip(inputs) {
+        *out = K::activations(K::V::load(x) * scale * K::V::load(weight));
+    }
+}
+
+/// Fills `out` from the start of `x`.
+#[inline(always)]
+pub fn scale_into<K: Kernel>(x: &[f32], factor: f32, out: &mut [K::Act]) {
+    for (out, x) in out.as_chunks_mut().0.iter_mut().zip(x.as_chunks().0) {
+        *out = K::activations(K::V::load(x) * K::V::splat(factor));
+    }
 }
 
 #[inline(always)]

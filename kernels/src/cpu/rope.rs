@@ -29,14 +29,28 @@ impl Rope {
         });
     }
 
-    /// Rotates one head of the batch's `row`.
+    /// Rotates one head of the batch's `row`, whose halves pair up.
     #[inline(always)]
     pub fn rotate(&self, row: usize, head: &mut [f32]) {
-        let pairs = self.frequencies.len();
-        let (cosines, sines) = self.angles[row * 2 * pairs..][..2 * pairs].split_at(pairs);
-        let (first, second) = head.split_at_mut(pairs);
-        for ((a, b), (cosine, sine)) in first.iter_mut().zip(second).zip(cosines.iter().zip(sines))
-        {
+        let (first, second) = head.split_at_mut(self.frequencies.len());
+        self.rotate_pairs(row, first.iter_mut().zip(second));
+    }
+
+    /// The same for a head in which neighbours pair up.
+    #[inline(always)]
+    pub fn rotate_neighbours(&self, row: usize, head: &mut [f32]) {
+        self.rotate_pairs(row, head.as_chunks_mut().0.iter_mut().map(|[a, b]| (a, b)));
+    }
+
+    #[inline(always)]
+    fn rotate_pairs<'a>(
+        &self,
+        row: usize,
+        pairs: impl Iterator<Item = (&'a mut f32, &'a mut f32)>,
+    ) {
+        let count = self.frequencies.len();
+        let (cosines, sines) = self.angles[row * 2 * count..][..2 * count].split_at(count);
+        for ((a, b), (cosine, sine)) in pairs.zip(cosines.iter().zip(sines)) {
             (*a, *b) = (*a * cosine - *b * sine, *b * cosine + *a * sine);
         }
     }

@@ -3,7 +3,7 @@
 use lockstep_common::ids::{PageId, Token};
 use lockstep_common::sampling::Sampling;
 
-use crate::{Batch, Span};
+use crate::Span;
 
 #[derive(Clone)]
 pub struct Sequence {
@@ -25,17 +25,26 @@ pub struct Piece {
     pub span: Span,
 }
 
-/// Cuts the batch's spans wherever their position is a multiple of `tokens`.
-pub fn pieces(batch: &Batch, tokens: usize) -> Vec<Piece> {
-    let mut pieces = Vec::new();
-    let mut row = 0;
-    for span in &batch.spans {
-        let (mut start, end) = (span.start, span.start + span.len);
-        while start < end {
-            let len = end.min((start + 1).next_multiple_of(tokens)) - start;
-            pieces.push(Piece { row, span: Span { slot: span.slot, start, len } });
-            (row, start) = (row + len, start + len);
+/// The spans that attend on this rank, and every slot's sequence.
+#[derive(Clone, Copy)]
+pub struct Own<'a> {
+    pub spans: &'a [Span],
+    pub sequences: &'a [Sequence],
+}
+
+impl Own<'_> {
+    /// Cuts the spans wherever their position is a multiple of `tokens`.
+    pub fn pieces(self, tokens: usize) -> Vec<Piece> {
+        let mut pieces = Vec::new();
+        let mut row = 0;
+        for span in self.spans {
+            let (mut start, end) = (span.start, span.start + span.len);
+            while start < end {
+                let len = end.min((start + 1).next_multiple_of(tokens)) - start;
+                pieces.push(Piece { row, span: Span { slot: span.slot, start, len } });
+                (row, start) = (row + len, start + len);
+            }
         }
+        pieces
     }
-    pieces
 }

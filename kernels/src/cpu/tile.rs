@@ -22,7 +22,7 @@ pub const fn tile_rows<K: Kernel>() -> usize {
 /// A stretch of the inner index over which the right operand is laid out evenly.
 #[derive(Clone, Copy)]
 pub struct Run<'a> {
-    /// Step `i` of each strip is at `i * stride`.
+    /// Step `i` of each strip is at `i * stride`. FP8 weights have both strips in the first.
     pub strips: [&'a [Pairs]; 2],
     pub stride: usize,
     pub steps: usize,
@@ -33,7 +33,7 @@ pub struct Run<'a> {
 
 /// Multiplies `rows` rows of `x`, which are `stride` apart, by the runs laid end to end.
 #[inline(always)]
-pub fn multiply<'a, K: Kernel>(
+pub fn multiply<'a, K: Kernel, const FP8: bool>(
     x: &[K::Act],
     stride: usize,
     rows: usize,
@@ -45,10 +45,10 @@ pub fn multiply<'a, K: Kernel>(
             match rows {
                 $($count if $count <= tile_rows::<K>() => {
                     if K::V::WIDE {
-                        strips::<K, $count, 2>(x, stride, 0, runs, out);
+                        strips::<K, FP8, $count, 2>(x, stride, 0, runs, out);
                     } else {
-                        strips::<K, $count, 1>(x, stride, 0, runs.clone(), out);
-                        strips::<K, $count, 1>(x, stride, 1, runs, out);
+                        strips::<K, FP8, $count, 1>(x, stride, 0, runs.clone(), out);
+                        strips::<K, FP8, $count, 1>(x, stride, 1, runs, out);
                     }
                 })*
                 _ => unreachable!("a tile of {rows} rows"),
@@ -61,7 +61,7 @@ pub fn multiply<'a, K: Kernel>(
 /// With its sizes constant, the loops over rows and strips unroll and the sums stay in registers.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "closures would not inherit the instruction set")]
-fn strips<'a, K: Kernel, const ROWS: usize, const STRIPS: usize>(
+fn strips<'a, K: Kernel, const FP8: bool, const ROWS: usize, const STRIPS: usize>(
     x: &[K::Act],
     stride: usize,
     first: usize,
@@ -77,9 +77,11 @@ fn strips<'a, K: Kernel, const ROWS: usize, const STRIPS: usize>(
             let mut weights = [K::weights(&[0; LANES]); STRIPS];
             for strip in 0..STRIPS {
                 prefetch(run.ahead[first + strip].wrapping_add(step * run.ahead_bytes));
+                let source = run.strips[if FP8 { 0 } else { first + strip }];
                 // SAFETY: in bounds by the second assertion.
-                let pairs = unsafe { run.strips[first + strip].get_unchecked(step * run.stride) };
-                weights[strip] = K::weights(pairs);
+                let pairs = unsafe { source.get_unchecked(step * run.stride) };
+                weights[strip] =
+                    if FP8 { K::fp8_weights(pairs, first + strip) } else { K::weights(pairs) };
             }
             for row in 0..ROWS {
                 // SAFETY: in bounds by the first assertion.

@@ -8,8 +8,10 @@ mod blas;
 mod compile;
 mod device;
 mod libraries;
+mod load;
 mod memory;
 mod nccl;
+mod plan;
 mod product;
 mod rows;
 mod sampler;
@@ -31,12 +33,13 @@ use self::device::Device;
 pub use self::libraries::gpu_count;
 use self::memory::{Buffer, Pinned, Rows, Uploader};
 use self::nccl::{Communicator, Nccl};
+pub use self::plan::{compile_ahead, memory_bytes, workspace_bytes};
 use self::product::{Matrix, Products};
 use self::rows::{Rope, RowKernels};
 use self::sampler::{InFlight, Sampler};
 use self::step::Messenger;
 use crate::twin::{self, Case};
-use crate::{Backend, Batch, HeadNorms, Heads, HostMatrix, Setup, Stage};
+use crate::{Backend, Batch, HeadNorms, Heads, Interrupt, LatentHeads, LatentNorms, Setup, Stage};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -87,6 +90,7 @@ pub struct Cuda {
 
 impl Cuda {
     pub fn new(setup: Setup, options: Options) -> Result<Self> {
+        ensure!(!setup.fp8_weights && setup.fp8_kv.is_none(), "FP8 does not run on CUDA");
         let cuda = Self::unchecked(Device::open(options.ordinal)?, setup, options)?;
         cuda.check(&twin::Products::small(setup.dtype))?;
         cuda.check(&twin::Choices::small(setup.dtype))?;
@@ -172,59 +176,7 @@ fn bucket(rows: usize) -> usize {
 }
 
 impl Backend for Cuda {
-    type Matrix = Matrix;
-    type Vector = Vector;
-    type Operand = Rows;
-    type Sums = Rows;
-    type Rope = Rope;
-    type Kv = Kv;
     type Pending = InFlight;
-
-    fn setup(&self) -> &Setup {
-        &self.setup
-    }
-
-    fn matrix(&mut self, parts: &[HostMatrix], bias: Option<&[f32]>) -> Result<Matrix> {
-        let parts: Vec<_> = parts.iter().collect();
-        let matrix = Matrix::upload(&self.device, &mut self.uploader, &parts)?;
-        Ok(Matrix { bias: bias.map(|bias| self.encode(bias)).transpose()?, ..matrix })
-    }
-
-    fn gated_matrix(&mut self, gate: &HostMatrix, up: &HostMatrix) -> Result<Matrix> {
-        let matrix = Matrix::upload(&self.device, &mut self.uploader, &[gate, up])?;
-        self.products.halves.reserve(self.setup.max_rows * matrix.outputs * size_of::<u16>())?;
-        Ok(matrix)
-    }
-
-    fn vector(&mut self, values: &[f32]) -> Result<Vector> {
-        self.encode(values).map(Vector)
-    }
-
-    fn operand(&mut self, width: usize) -> Result<Rows> {
-        self.picked.reserve(self.setup.picks_per_round() * width * size_of::<u16>())?;
-        self.sums(width)
-    }
-
-    fn sums(&mut self, width: usize) -> Result<Rows> {
-        Rows::new(&self.device, self.setup.max_rows, width)
-    }
-
-    fn rope(&mut self, frequencies: &[f32], scale: f32) -> Result<Rope> {
-        let pairs = frequencies.len();
-        let angles =
-            Buffer::new(&self.device, self.setup.max_rows * pairs * size_of::<[f32; 2]>())?;
-        Ok(Rope { frequencies: self.uploader.buffer(frequencies)?, pairs, scale, angles })
-    }
-
-    fn prepare_attention(&mut self, heads: Heads) -> Result<()> {
-        if heads.query_width() > 0 {
-            let attention = Attention::new(&self.device, self.setup.dtype, heads)?;
-            self.check(&twin::Attention::small(self.setup.dtype, heads.dim))?;
-            self.messenger.reserve(attention.message_bytes(&self.setup))?;
-            self.attention = Some(attention);
-        }
-        Ok(())
-    }
 
     fn spare_bytes(&mut self) -> Result<usize> {
         let (free, total) = self.device.context.mem_get_info()?;
@@ -235,7 +187,18 @@ impl Backend for Cuda {
     }
 
     fn kv(&mut self, heads: Heads, pages: usize) -> Result<Kv> {
-        Ok(Kv { pages: Buffer::new(&self.device, pages * heads.page_bytes())?, heads })
+        Ok(Kv {
+            pages: Buffer::new(&self.device, pages * self.setup.page_bytes(heads.cached_values()))?,
+            heads,
+        })
+    }
+
+    fn latent_kv(&mut self, _: LatentHeads, _: usize) -> Result<()> {
+        anyhow::bail!("MLA does not run on CUDA")
+    }
+
+    fn interrupt(&self) -> Interrupt {
+        Arc::new(|| ())
     }
 
     fn offer(&mut self) -> Result<Vec<u8>> {
@@ -333,6 +296,18 @@ impl Backend for Cuda {
         self.products.gated(self.current.rows, x, weights, out)
     }
 
+    fn mix_experts(&mut self, _: &Rows, _: &(), _: &mut (), _: bool, _: &mut Rows) -> Result<()> {
+        anyhow::bail!("MoE does not run on CUDA")
+    }
+
+    fn narrow(&mut self, _: &Rows, _: &mut Rows) -> Result<()> {
+        anyhow::bail!("data-parallel attention does not run on CUDA")
+    }
+
+    fn widen(&mut self, _: &Rows, _: &mut Rows) -> Result<()> {
+        anyhow::bail!("data-parallel attention does not run on CUDA")
+    }
+
     fn turn(&mut self, rope: &mut Rope) -> Result<()> {
         self.row_kernels.turn(self.current, rope)
     }
@@ -351,6 +326,29 @@ impl Backend for Cuda {
     fn attend(&mut self, qkv: &Rows, kv: &Kv, out: &mut Rows) -> Result<()> {
         let Some(attention) = &self.attention else { return Ok(()) };
         attention.attend(self.current, qkv, kv, out)
+    }
+
+    fn store_latent(
+        &mut self,
+        _: &Rows,
+        _: &LatentNorms<Vector>,
+        _: &Rope,
+        _: &mut (),
+        _: &mut Rows,
+    ) -> Result<()> {
+        anyhow::bail!("MLA does not run on CUDA")
+    }
+
+    fn attend_latent(
+        &mut self,
+        _: &Rows,
+        _: &(),
+        _: &Rope,
+        _: &(),
+        _: &mut (),
+        _: &mut Rows,
+    ) -> Result<()> {
+        anyhow::bail!("MLA does not run on CUDA")
     }
 
     fn all_reduce(&mut self, x: &mut Rows) -> Result<()> {

@@ -41,7 +41,7 @@ impl Matrix {
         let outputs = parts.iter().map(|part| part.rows).sum::<usize>().next_multiple_of(CHUNK);
         let weights = Rows::new(device, outputs, inputs)?.buffer;
         if inputs > 0 {
-            let rows = parts.iter().flat_map(|part| (0..part.rows).map(|row| part.row(row)));
+            let rows = parts.iter().flat_map(|part| (0..part.rows).map(|row| part.row_bytes(row)));
             uploader.send(&weights, rows)?;
         }
         Ok(Self { weights, bias: None, inputs, outputs })

@@ -90,7 +90,7 @@ impl<B: Backend> Layer<B> {
     /// A step that only stores KV.
     fn fill(&mut self, backend: &mut B, spans: Vec<Span>) -> Result<()> {
         if !spans.is_empty() {
-            backend.begin(Batch { spans, picks: Vec::new() })?;
+            backend.begin(Batch { own: None, spans, picks: Vec::new() })?;
             backend.stage(Stage::Forward, |backend| self.store(backend))?;
             backend.submit()?.wait()?;
         }

@@ -116,7 +116,7 @@ fn batch(spans: &[Span], sample: bool, top: usize) -> Batch {
         *rows += span.len;
         Some(Pick { row: *rows - 1, slot: span.slot, position: span.start + span.len, sample, top })
     });
-    Batch { spans: spans.to_vec(), picks: picks.collect() }
+    Batch { spans: spans.to_vec(), own: None, picks: picks.collect() }
 }
 
 /// Launches a whole step, whose picks are made from `x`.
@@ -146,5 +146,15 @@ fn alone(
     max_slots: usize,
     max_context: usize,
 ) -> Setup {
-    Setup { dtype, rank: 0, ranks: 1, vocab, max_rows, max_slots, max_context }
+    Setup {
+        dtype,
+        fp8_weights: false,
+        fp8_kv: None,
+        rank: 0,
+        ranks: 1,
+        vocab,
+        max_rows,
+        max_slots,
+        max_context,
+    }
 }

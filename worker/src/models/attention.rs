@@ -1,85 +1,90 @@
-//! Grouped-query attention. Each rank holds some heads, and gives a partial sum of the output.
+//! Attention of either kind, for all rows or, when it is data-parallel, for this group's.
 
 use anyhow::Result;
-use lockstep_kernels::{Backend, HeadNorms, Heads};
+use lockstep_common::model::Attention as Kind;
+use lockstep_kernels::{Backend, Loader};
 
 use super::Source;
-use crate::shard::scale;
-use crate::weights::Slice;
+use super::grouped::Grouped;
+use super::latent::Latent;
 
-pub struct Attention<B: Backend> {
-    qkv: B::Matrix,
-    norms: Option<HeadNorms<B::Vector>>,
-    output: B::Matrix,
+/// Every layer's attention, with its KV cache.
+pub struct Attention<L: Loader> {
+    layers: Layers<L>,
+    rope: L::Rope,
+    /// The input and the output of this group's rows, if there are several groups.
+    own_rows: Option<(L::Operand, L::Sums)>,
 }
 
-/// What all attention layers share.
-pub struct Workspace<B: Backend> {
-    pub heads: Heads,
-    pub rope: B::Rope,
-    qkv: B::Sums,
-    attended: B::Operand,
+enum Layers<L: Loader> {
+    Grouped(Grouped<L>),
+    Latent(Latent<L>),
 }
 
 impl<B: Backend> Attention<B> {
-    pub fn forward(
-        &self,
-        ops: &mut B,
-        x: &B::Operand,
-        kv: &mut B::Kv,
-        space: &mut Workspace<B>,
-        out: &mut B::Sums,
-    ) -> Result<()> {
-        ops.linear(x, &self.qkv, &mut space.qkv)?; // [rows, (queries + 2 kv heads) * dim]
-        ops.rotate_and_store(&mut space.qkv, self.norms.as_ref(), &space.rope, kv)?;
-        ops.attend(&space.qkv, kv, &mut space.attended)?; // [rows, queries * dim]
-        ops.linear(&space.attended, &self.output, out)
+    pub fn begin(&mut self, ops: &mut B) -> Result<()> {
+        ops.turn(&mut self.rope)
     }
 
-    pub fn load(ops: &mut B, source: Source, prefix: &str) -> Result<Self> {
-        let Source { config, weights, shard } = source;
-        let (model, hidden, dim) = (config.attention, config.hidden, config.attention.head_dim);
-        let own = shard.heads(&model);
-
-        let (mut parts, mut bias) = (Vec::new(), Vec::new());
-        let kv = |name| (name, model.kv_heads, &own.kv);
-        for (name, heads, own) in [("q", model.heads, &own.queries), kv("k"), kv("v")] {
-            let (name, rows) = (format!("{prefix}.{name}_proj"), scale(own, dim));
-            if model.qkv_bias {
-                bias.extend(&weights.vector(&format!("{name}.bias"), heads * dim)?[rows.clone()]);
-            }
-            let shape = [heads * dim, hidden];
-            parts.push(weights.matrix(&format!("{name}.weight"), shape, Slice::Rows(rows))?);
-        }
-        let qkv = ops.matrix(&parts, model.qkv_bias.then_some(&bias))?;
-
-        let columns = Slice::Columns(scale(&own.queries, dim));
-        let shape = [hidden, model.heads * dim];
-        let output = weights.matrix(&format!("{prefix}.o_proj.weight"), shape, columns)?;
-        // The ranks' outputs are added up, so only one of them adds the bias.
-        let adds_bias = model.output_bias && shard.rank == 0;
-        let bias = adds_bias.then(|| weights.vector(&format!("{prefix}.o_proj.bias"), hidden));
-        let output = ops.matrix(&[output], bias.transpose()?.as_deref())?;
-
-        let mut norm = |name| ops.vector(&weights.vector(&format!("{prefix}.{name}.weight"), dim)?);
-        let epsilon = config.norm_epsilon;
-        let norms = match model.head_norms {
-            true => Some(HeadNorms { query: norm("q_norm")?, key: norm("k_norm")?, epsilon }),
-            false => None,
+    /// Other groups' rows come out as zeros, so the all-reduce that follows also gathers the groups.
+    pub fn forward(
+        &mut self,
+        ops: &mut B,
+        layer: usize,
+        x: &B::Operand,
+        out: &mut B::Sums,
+    ) -> Result<()> {
+        let mut attend = |ops: &mut B, x: &B::Operand, out: &mut B::Sums| match &mut self.layers {
+            Layers::Grouped(layers) => layers.forward(ops, layer, x, &self.rope, out),
+            Layers::Latent(layers) => layers.forward(ops, layer, x, &self.rope, out),
         };
-        Ok(Self { qkv, norms, output })
+        let Some((own_x, own_out)) = &mut self.own_rows else { return attend(ops, x, out) };
+        ops.narrow(x, own_x)?;
+        attend(ops, own_x, own_out)?;
+        ops.widen(own_out, out)
+    }
+
+    pub fn allocate_cache(&mut self, ops: &mut B, pages: usize) -> Result<()> {
+        match &mut self.layers {
+            Layers::Grouped(layers) => layers.allocate_cache(ops, pages),
+            Layers::Latent(layers) => layers.allocate_cache(ops, pages),
+        }
     }
 }
 
-impl<B: Backend> Workspace<B> {
-    pub fn new(ops: &mut B, Source { config, shard, .. }: Source) -> Result<Self> {
-        let heads = shard.heads(&config.attention).shape(config.attention.head_dim);
-        ops.prepare_attention(heads)?;
+impl<L: Loader> Attention<L> {
+    /// With no layers yet.
+    pub fn new(ops: &mut L, source: Source) -> Result<Self> {
+        let Source { config, layout, .. } = source;
+        let (layers, rotary) = match config.attention {
+            Kind::Grouped(model) => {
+                (Layers::Grouped(Grouped::new(ops, layout, model)?), model.head_dim)
+            }
+            Kind::Latent(model) => (Layers::Latent(Latent::new(ops, layout, model)?), model.rotary),
+        };
+        let own_rows = match layout.group.ranks {
+            1 => None,
+            _ => Some((ops.operand(config.hidden)?, ops.sums(config.hidden)?)),
+        };
         Ok(Self {
-            heads,
-            rope: ops.rope(&config.rope.frequencies(heads.dim), config.rope.scale)?,
-            qkv: ops.sums(heads.qkv_width())?,
-            attended: ops.operand(heads.query_width())?,
+            layers,
+            rope: ops.rope(&config.rope.frequencies(rotary), config.rope.scale)?,
+            own_rows,
         })
+    }
+
+    pub fn load_layer(&mut self, ops: &mut L, source: Source, name: &str) -> Result<()> {
+        match &mut self.layers {
+            Layers::Grouped(layers) => layers.load_layer(ops, source, name),
+            Layers::Latent(layers) => layers.load_layer(ops, source, name),
+        }
+    }
+
+    /// What a token leaves in one layer's cache on this rank.
+    pub fn cached_values(&self) -> usize {
+        match &self.layers {
+            Layers::Grouped(layers) => layers.heads.cached_values(),
+            Layers::Latent(layers) => layers.heads.cached_values(),
+        }
     }
 }

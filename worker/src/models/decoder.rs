@@ -1,101 +1,89 @@
 //! A pre-norm transformer decoder, under tensor parallelism.
 
 use anyhow::Result;
-use lockstep_kernels::Backend;
+use lockstep_kernels::{Backend, Loader};
 
-use super::Source;
-use super::attention::{Attention, Workspace};
-use super::mlp::{self, Mlp};
-use crate::weights::Slice;
+use super::attention::Attention;
+use super::feed_forward::FeedForward;
+use super::{Source, ensure_alike};
 
-pub struct Decoder<B: Backend> {
-    embedding: B::Matrix,
-    layers: Vec<Layer<B>>,
-    final_norm: B::Vector,
-    /// None where the embedding table serves as the head.
-    head: Option<B::Matrix>,
+pub struct Decoder<L: Loader> {
+    embedding: L::Matrix,
+    /// Two for each layer, before attention and before the feed-forward block, and a last one.
+    norms: Vec<L::Vector>,
     epsilon: f32,
+    pub attention: Attention<L>,
+    feed_forward: FeedForward<L>,
+    /// None where the embedding table serves as the head.
+    head: Option<L::Matrix>,
 
-    // Activations. The first three are `[rows, hidden]`.
-    residual: B::Sums,
-    /// A block's output. It joins the residual inside the next norm, which saves a pass.
-    update: B::Sums,
-    normed: B::Operand,
-    attention: Workspace<B>,
-    mlp_inner: B::Operand,
-}
-
-struct Layer<B: Backend> {
-    attention_norm: B::Vector,
-    attention: Attention<B>,
-    mlp_norm: B::Vector,
-    mlp: Mlp<B>,
+    // Activations, `[rows, hidden]`.
+    residual: L::Sums,
+    /// A block's partial sum. It joins the residual inside the next norm, which saves a pass.
+    update: L::Sums,
+    normed: L::Operand,
 }
 
 impl<B: Backend> Decoder<B> {
-    /// Runs the current batch through every layer, and stores its KV in `cache`.
-    pub fn forward(&mut self, ops: &mut B, cache: &mut [B::Kv]) -> Result<()> {
+    /// Runs the current batch through every layer.
+    pub fn forward(&mut self, ops: &mut B) -> Result<()> {
         let Self { residual, update, normed, epsilon, .. } = self;
         ops.embed(&self.embedding, residual)?;
         ops.all_reduce(residual)?;
-        ops.turn(&mut self.attention.rope)?;
-        for (index, (layer, kv)) in self.layers.iter().zip(cache).enumerate() {
-            let previous = (index > 0).then_some(&*update);
-            ops.add_norm(residual, previous, &layer.attention_norm, *epsilon, normed)?;
-            layer.attention.forward(ops, normed, kv, &mut self.attention, update)?;
-            ops.all_reduce(update)?;
-
-            ops.add_norm(residual, Some(update), &layer.mlp_norm, *epsilon, normed)?;
-            layer.mlp.forward(ops, normed, &mut self.mlp_inner, update)?;
-            ops.all_reduce(update)?;
+        self.attention.begin(ops)?;
+        ops.add_norm(residual, None, &self.norms[0], *epsilon, normed)?;
+        for (layer, [middle_norm, next_norm]) in self.norms[1..].as_chunks().0.iter().enumerate() {
+            self.attention.forward(ops, layer, normed, update)?;
+            ops.reduce_add_norm(residual, update, middle_norm, *epsilon, normed)?;
+            self.feed_forward.forward(ops, layer, normed, update)?;
+            ops.reduce_add_norm(residual, update, next_norm, *epsilon, normed)?;
         }
-        ops.add_norm(residual, Some(update), &self.final_norm, *epsilon, normed)
+        Ok(())
     }
 
     /// Computes the logits for one round of the batch's picks.
     pub fn logits(&self, ops: &mut B, round: usize) -> Result<()> {
         ops.logits(&self.normed, self.head.as_ref().unwrap_or(&self.embedding), round)
     }
+}
 
-    /// The bytes of one KV page over all layers.
-    pub fn page_bytes(&self) -> usize {
-        self.layers.len() * self.attention.heads.page_bytes()
-    }
-
-    pub fn new_cache(&self, ops: &mut B, pages: usize) -> Result<Vec<B::Kv>> {
-        self.layers.iter().map(|_| ops.kv(self.attention.heads, pages)).collect()
-    }
-
-    pub fn load(ops: &mut B, source: Source) -> Result<Self> {
-        let Source { config, weights, shard } = source;
-        let attention = Workspace::new(ops, source)?;
-        let norm = |ops: &mut B, name: &str| {
-            ops.vector(&weights.vector(&format!("{name}.weight"), config.hidden)?)
-        };
-        let table = |ops: &mut B, name| {
-            let rows = Slice::Rows(ops.setup().vocab_rows(shard.rank));
-            ops.matrix(&[weights.matrix(name, [config.vocab, config.hidden], rows)?], None)
-        };
-        let layer = |index| {
-            let prefix = format!("model.layers.{index}");
-            Ok(Layer {
-                attention_norm: norm(ops, &format!("{prefix}.input_layernorm"))?,
-                attention: Attention::load(ops, source, &format!("{prefix}.self_attn"))?,
-                mlp_norm: norm(ops, &format!("{prefix}.post_attention_layernorm"))?,
-                mlp: Mlp::load(ops, source, &format!("{prefix}.mlp"))?,
-            })
+impl<L: Loader> Decoder<L> {
+    /// Tells `progress` how many layers are in.
+    pub fn load(ops: &mut L, source: Source, mut progress: impl FnMut(usize)) -> Result<Self> {
+        let Source { config, layout, .. } = source;
+        let mut attention = Attention::new(ops, source)?;
+        let mut feed_forward = FeedForward::new(ops, source)?;
+        let mut norms = Vec::new();
+        for layer in 0..config.layers {
+            let name = |part| format!("model.layers.{layer}.{part}");
+            norms.push(source.norm(ops, &name("input_layernorm"), config.hidden)?);
+            attention.load_layer(ops, source, &name("self_attn"))?;
+            norms.push(source.norm(ops, &name("post_attention_layernorm"), config.hidden)?);
+            feed_forward.load_layer(ops, source, &name("mlp"))?;
+            progress(layer + 1);
+        }
+        norms.push(source.norm(ops, "model.norm", config.hidden)?);
+        let table = |ops: &mut L, name| {
+            let own = ops.setup().vocab_rows(layout.world.rank);
+            let table = [source.rows(name, [config.vocab, config.hidden], own)?];
+            ensure_alike(name, &table, false)?;
+            ops.matrix(&table, None)
         };
         Ok(Self {
-            layers: (0..config.layers).map(layer).collect::<Result<_>>()?,
-            embedding: table(ops, "model.embed_tokens.weight")?,
-            final_norm: norm(ops, "model.norm")?,
-            head: (!config.tied_embeddings).then(|| table(ops, "lm_head.weight")).transpose()?,
+            embedding: table(ops, "model.embed_tokens")?,
+            head: (!config.tied_embeddings).then(|| table(ops, "lm_head")).transpose()?,
+            norms,
             epsilon: config.norm_epsilon,
+            attention,
+            feed_forward,
             residual: ops.sums(config.hidden)?,
             update: ops.sums(config.hidden)?,
             normed: ops.operand(config.hidden)?,
-            attention,
-            mlp_inner: ops.operand(mlp::own_units(source).len())?,
         })
+    }
+
+    /// The bytes of one KV page over all layers.
+    pub fn page_bytes(&self, ops: &L) -> usize {
+        self.norms.len() / 2 * ops.setup().page_bytes(self.attention.cached_values())
     }
 }

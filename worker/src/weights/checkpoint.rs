@@ -6,10 +6,10 @@ use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use lockstep_common::files::ModelFiles;
-use lockstep_kernels::{Dtype, HostMatrix};
-use memmap2::Mmap;
+use lockstep_kernels::{Dtype, Elements, HostMatrix, SCALE_COLUMNS, SCALE_ROWS};
+use memmap2::{Advice, Mmap};
 use safetensors::{Dtype as Stored, SafeTensors};
 
 use super::{Slice, Weights};
@@ -17,10 +17,15 @@ use super::{Slice, Weights};
 /// The tensor whose type is taken for the checkpoint's. Configs do not always tell the truth.
 const TYPICAL_TENSOR: &str = "model.embed_tokens.weight";
 
+/// The side of the square blocks that share a scale.
+const BLOCK: usize = 128;
+
 pub struct Checkpoint {
     maps: Vec<Mmap>,
     entries: HashMap<String, Entry>,
     dtype: Dtype,
+    /// Whether config.json says how FP8 tensors are scaled.
+    fp8: bool,
 }
 
 struct Entry {
@@ -31,8 +36,9 @@ struct Entry {
 }
 
 impl Checkpoint {
-    pub fn open(files: &ModelFiles, wanted: Option<Dtype>) -> Result<Self> {
-        let mut checkpoint = Self { maps: Vec::new(), entries: HashMap::new(), dtype: Dtype::Bf16 };
+    pub fn open(files: &ModelFiles, wanted: Option<Dtype>, fp8: bool) -> Result<Self> {
+        let mut checkpoint =
+            Self { maps: Vec::new(), entries: HashMap::new(), dtype: Dtype::Bf16, fp8 };
         for path in files.weight_files()? {
             checkpoint.add(&path).with_context(|| format!("cannot read {}", path.display()))?;
         }
@@ -62,18 +68,42 @@ impl Checkpoint {
         self.entries.get(name).with_context(|| format!("the checkpoint has no tensor {name}"))
     }
 
-    fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor<'_>> {
+    fn shaped(&self, name: &str, shape: &[usize]) -> Result<&Entry> {
         let entry = self.entry(name)?;
         ensure!(
             entry.shape == shape,
             "the tensor {name} has the shape {:?}, but config.json implies {shape:?}",
             entry.shape
         );
-        if !matches!(entry.stored, Stored::BF16 | Stored::F16 | Stored::F32) {
-            bail!("the tensor {name} has the type {}, which is not supported", entry.stored);
-        }
-        let bytes = &self.maps[entry.map][entry.bytes.clone()];
-        Ok(Tensor { bytes, half: half_type(entry.stored) })
+        Ok(entry)
+    }
+
+    fn floats(&self, name: &str, shape: &[usize]) -> Result<Floats<'_>> {
+        let Entry { map, bytes, stored, .. } = self.shaped(name, shape)?;
+        let half = half_type(*stored);
+        ensure!(
+            half.is_some() || *stored == Stored::F32,
+            "the tensor {name} has the type {stored}, which config.json does not provide for"
+        );
+        Ok(Floats { bytes: &self.maps[*map][bytes.clone()], half })
+    }
+
+    /// Spreads the blocks' scales over the slice's rows.
+    fn scales(
+        &self,
+        name: &str,
+        shape: [usize; 2],
+        [rows, columns]: &[Range<usize>; 2],
+    ) -> Result<Vec<f32>> {
+        let grid = shape.map(|size| size.div_ceil(BLOCK));
+        let scales = self.floats(&format!("{name}_scale_inv"), &grid)?;
+        let row = |row: usize| {
+            columns
+                .clone()
+                .step_by(SCALE_COLUMNS)
+                .map(move |column| row / BLOCK * grid[1] + column / BLOCK)
+        };
+        Ok(rows.clone().step_by(SCALE_ROWS).flat_map(row).map(|at| scales.value(at)).collect())
     }
 }
 
@@ -83,33 +113,52 @@ impl Weights for Checkpoint {
     }
 
     fn matrix(&self, name: &str, shape: [usize; 2], slice: Slice) -> Result<HostMatrix<'_>> {
-        let tensor = self.tensor(name, &shape)?;
-        let ([rows, columns], stride) = (slice.bounds(shape), shape[1]);
+        let (entry, bounds, stride) = (self.shaped(name, &shape)?, slice.bounds(shape), shape[1]);
+        let (map, [rows, columns]) = (&self.maps[entry.map], bounds.clone());
+        let row_bytes = entry.bytes.len() / shape[0];
+        // The kernel reads these rows in the background, side by side with those asked for next.
+        let wanted = entry.bytes.start + rows.start * row_bytes;
+        let _ = map.advise_range(Advice::WillNeed, wanted, rows.len() * row_bytes);
+
+        let (bytes, first) = (&map[entry.bytes.clone()], rows.start * stride + columns.start);
         let (height, width) = (rows.len(), columns.len());
-        // The usual case needs no copy. Old writers did not align their tensors.
-        if let Ok(bits) = bytemuck::try_cast_slice::<u8, u16>(tensor.bytes)
-            && tensor.half == Some(self.dtype)
+        let elements = if self.fp8 && entry.stored == Stored::F8_E4M3 {
+            Elements::Fp8 {
+                codes: Cow::Borrowed(&bytes[first..]),
+                scales: self.scales(name, shape, &bounds)?,
+            }
+        } else if half_type(entry.stored) == Some(self.dtype)
+            && let Ok(bits) = bytemuck::try_cast_slice::<u8, u16>(bytes)
         {
-            let bits = Cow::Borrowed(&bits[rows.start * stride + columns.start..]);
-            return Ok(HostMatrix { bits, rows: height, columns: width, stride });
-        }
-        let places = rows.flat_map(|row| columns.clone().map(move |column| row * stride + column));
-        Ok(HostMatrix::from_values(self.dtype, height, width, places.map(|at| tensor.value(at))))
+            Elements::Half(Cow::Borrowed(&bits[first..]))
+        } else {
+            // Another type, or a tensor that an old writer did not align.
+            let floats = self.floats(name, &shape)?;
+            let places =
+                rows.flat_map(|row| columns.clone().map(move |column| row * stride + column));
+            return Ok(HostMatrix::from_values(
+                self.dtype,
+                height,
+                width,
+                places.map(|at| floats.value(at)),
+            ));
+        };
+        Ok(HostMatrix { elements, rows: height, columns: width, stride })
     }
 
     fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
-        let tensor = self.tensor(name, &[len])?;
-        Ok((0..len).map(|at| tensor.value(at)).collect())
+        let floats = self.floats(name, &[len])?;
+        Ok((0..len).map(|at| floats.value(at)).collect())
     }
 }
 
-struct Tensor<'a> {
+struct Floats<'a> {
     bytes: &'a [u8],
     /// None for f32.
     half: Option<Dtype>,
 }
 
-impl Tensor<'_> {
+impl Floats<'_> {
     fn value(&self, at: usize) -> f32 {
         match self.half {
             Some(half) => half.decode(u16::from_le_bytes(self.bytes.as_chunks().0[at])),

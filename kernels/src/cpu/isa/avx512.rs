@@ -11,6 +11,7 @@ pub fn is_present() -> bool {
     is_x86_feature_detected!("avx512bf16")
         && is_x86_feature_detected!("avx512cd")
         && is_x86_feature_detected!("avx512dq")
+        && is_x86_feature_detected!("avx512vbmi")
         && is_x86_feature_detected!("avx512vl")
 }
 
@@ -30,7 +31,7 @@ impl Lanes for Zmm {
 
     #[inline(always)]
     fn enable<T>(work: impl FnOnce() -> T) -> T {
-        #[target_feature(enable = "avx512bf16,avx512cd,avx512dq,avx512vl")]
+        #[target_feature(enable = "avx512bf16,avx512cd,avx512dq,avx512vbmi,avx512vl")]
         fn enabled<T>(work: impl FnOnce() -> T) -> T {
             work()
         }
@@ -93,6 +94,19 @@ impl Lanes for Zmm {
     }
 }
 
+/// The low and the high byte of each positive e4m3 code's value over 256, as bf16.
+const FP8_BYTES: [[u8; 128]; 2] = {
+    let mut bytes = [[0; 128]; 2];
+    let mut code = 0;
+    while code < 128 {
+        let (exponent, mantissa) = (code >> 3, code & 7);
+        let steps = if exponent == 0 { mantissa } else { (8 + mantissa) << (exponent - 1) };
+        [_, _, bytes[0][code], bytes[1][code]] = (steps as f32 / 131_072.0).to_le_bytes();
+        code += 1;
+    }
+    bytes
+};
+
 /// Multiplies bf16 weights by bf16 activations as they are, at twice the rate of f32.
 pub struct NativeBf16;
 
@@ -106,6 +120,23 @@ impl Kernel for NativeBf16 {
     fn weights(pairs: &Pairs) -> __m512bh {
         // SAFETY: both are 64 bytes of plain data.
         unsafe { std::mem::transmute(*pairs) }
+    }
+
+    /// By table, because the dot product would flush the subnormals that a plain shift gives.
+    #[inline(always)]
+    fn fp8_weights(codes: &Pairs, strip: usize) -> __m512bh {
+        const HIGH_BYTES: u64 = 0xaaaa_aaaa_aaaa_aaaa;
+        let codes: __m512i = cast(*codes);
+        let [low, high]: [[__m512i; 2]; 2] = cast(FP8_BYTES);
+        Self::weights(&cast(simd!({
+            let low = _mm512_permutex2var_epi8(low[0], codes, low[1]);
+            let high = _mm512_permutex2var_epi8(high[0], codes, high[1]);
+            let high = _mm512_or_si512(high, _mm512_and_si512(codes, _mm512_set1_epi8(i8::MIN)));
+            match strip {
+                0 => _mm512_mask_blend_epi8(HIGH_BYTES, low, _mm512_slli_epi16::<8>(high)),
+                _ => _mm512_mask_blend_epi8(HIGH_BYTES, _mm512_srli_epi16::<8>(low), high),
+            }
+        })))
     }
 
     #[inline(always)]

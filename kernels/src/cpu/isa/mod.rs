@@ -16,7 +16,7 @@ use std::ops::{Add, Div, Mul, Sub};
 use anyhow::{Result, bail};
 use bytemuck::Pod;
 
-use crate::Dtype;
+use crate::{Dtype, Fp8};
 
 pub const LANES: usize = 16;
 
@@ -102,6 +102,9 @@ pub trait Kernel {
     const DTYPE: Dtype;
 
     fn weights(pairs: &Pairs) -> Self::Weights;
+    /// Decodes one of two strips of e4m3 weights whose bytes alternate. The values come out
+    /// divided by [`Fp8::f16_factor`].
+    fn fp8_weights(codes: &Pairs, strip: usize) -> Self::Weights;
     /// Adds to each lane of `sum` its pair of weights times the pair `x`.
     fn dot(sum: Self::V, weights: Self::Weights, x: [Self::Act; 2]) -> Self::V;
     fn activations(values: Self::V) -> [Self::Act; LANES];
@@ -130,6 +133,15 @@ impl<V: Lanes, const F16: bool> Kernel for Widening<V, F16> {
     #[inline(always)]
     fn weights(pairs: &Pairs) -> [V; 2] {
         V::widen(pairs, Self::DTYPE)
+    }
+
+    #[inline(always)]
+    fn fp8_weights(codes: &Pairs, strip: usize) -> [V; 2] {
+        let mut halves: [u16; 2 * LANES] = bytemuck::cast(*codes);
+        for half in &mut halves {
+            *half = Fp8::E4m3.to_f16_bits((*half >> (8 * strip)) as u8);
+        }
+        V::widen(&bytemuck::cast(halves), Dtype::F16)
     }
 
     #[inline(always)]
