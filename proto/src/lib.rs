@@ -7,6 +7,9 @@ pub mod cluster {
     /// The metadata key under which a call carries the cluster token.
     pub const TOKEN_KEY: &str = "lockstep-token-bin";
 
+    /// Both ends ping this often. One that is stopped or cut off fails to answer, and counts as gone.
+    pub const PING_EVERY: std::time::Duration = std::time::Duration::from_secs(1);
+
     /// One plan can admit many long prompts, which gRPC's default of 4 MiB would refuse.
     pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
 }

@@ -1,60 +1,56 @@
-//! The thin loop that feeds the scheduler: requests from the routes, and results from the ranks.
+//! The thin loop that feeds the scheduler: requests from the routes, and news of the ranks.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::time::Instant;
 
-use anyhow::{Result, bail};
-use lockstep_common::ids::PAGE_TOKENS;
+use anyhow::Result;
+use lockstep_common::ids::{Epoch, PAGE_TOKENS};
 use lockstep_common::settings::Settings;
-use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::{mpsc, watch};
 
-use crate::cluster::{Cluster, Report};
-use crate::handle::{Command, Inbox, RequestId};
-use crate::request::{Limits, Update};
-use crate::scheduler::{Capacity, Scheduler};
+use crate::cluster::{Cluster, Report, sleep_until};
+use crate::handle::{Command, Inbox, RequestId, State};
+use crate::request::{Finish, Limits, Update};
+use crate::scheduler::{Capacity, Policy, Scheduler, Updates};
 
-struct Engine {
+const RANKS_LOST: &str = "ranks were lost, and have not come back within --recovery-timeout";
+
+struct Engine<'a> {
+    settings: &'a Settings,
+    limits: Limits,
     scheduler: Scheduler,
-    clients: HashMap<RequestId, UnboundedSender<Update>>,
+    clients: HashMap<RequestId, mpsc::UnboundedSender<Update>>,
+    state: watch::Sender<State>,
+    /// When the ranks were lost, for as long as requests wait for them.
+    lost_at: Option<Instant>,
 }
 
-/// Serves until the cluster fails or the routes are gone. `limits` are the model's own.
+/// Serves until the routes are gone, or fails if the cluster cannot start. `limits` are the model's.
 pub async fn run(
     cluster: &mut Cluster,
-    mut inbox: Inbox,
+    inbox: Inbox,
     settings: &Settings,
-    mut limits: Limits,
+    limits: Limits,
 ) -> Result<()> {
-    let Report::Opened { epoch, pages, on_gpu } = cluster.next_report().await? else {
-        bail!("the ranks took a step before they were ready");
-    };
-    let capacity = Capacity {
-        pages,
+    let Inbox { mut commands, state } = inbox;
+    let scheduler = Scheduler::new(Policy {
+        groups: settings.dp_size,
         slots: settings.max_running_requests,
-        step_tokens: settings.step_tokens(on_gpu),
         prefix_cache: !settings.disable_radix_cache,
-    };
-    let mut engine = Engine { scheduler: Scheduler::new(epoch, capacity), clients: HashMap::new() };
-
-    let pool = pages * PAGE_TOKENS;
-    if pool < limits.context {
-        tracing::warn!(
-            "the context is lowered from {} to the KV pool's {pool} tokens",
-            limits.context
-        );
-        limits.context = pool;
-    }
-    inbox.limits.send_replace(Some(limits));
-    tracing::info!("ready, with a context of {} tokens and a KV pool of {pool}", limits.context);
-
-    let mut commands = Vec::new();
+        conservativeness: settings.schedule_conservativeness as f32,
+    });
+    let mut engine =
+        Engine { settings, limits, scheduler, clients: HashMap::new(), state, lost_at: None };
+    let mut arrived = Vec::new();
     loop {
         tokio::select! {
-            report = cluster.next_report() => engine.hear(report?)?,
+            report = cluster.next_report() => engine.hear(report?),
             // All at once, so that requests which arrive together share a step.
-            count = inbox.commands.recv_many(&mut commands, usize::MAX) => match count {
+            count = commands.recv_many(&mut arrived, usize::MAX) => match count {
                 0 => return Ok(()),
-                _ => commands.drain(..).for_each(|command| engine.obey(command)),
+                _ => arrived.drain(..).for_each(|command| engine.obey(command)),
             },
+            () = sleep_until(engine.lost_at.map(|at| at + settings.recovery_timeout)) => engine.give_up(),
         }
         while let Some(plan) = engine.scheduler.next_plan() {
             cluster.send(plan);
@@ -62,13 +58,21 @@ pub async fn run(
     }
 }
 
-impl Engine {
+impl Engine<'_> {
     fn obey(&mut self, command: Command) {
         match command {
-            Command::Submit { id, request, updates } => {
-                self.clients.insert(id, updates);
-                self.scheduler.submit(id, request);
-            }
+            // The state can change between a route's look at it and this.
+            Command::Submit { id, request, updates } => match self.state.borrow().limits() {
+                Ok(limits) if request.prompt.len() + request.max_new_tokens <= limits.context => {
+                    self.clients.insert(id, updates);
+                    self.scheduler.submit(id, request);
+                }
+                refusal => {
+                    let cause = refusal.err().unwrap_or("the context has just been lowered");
+                    let finish = Some(Finish::Unavailable(cause.into()));
+                    let _ = updates.send(Update { finish, ..Update::default() });
+                }
+            },
             Command::Cancel(id) => {
                 self.clients.remove(&id);
                 self.scheduler.cancel(id);
@@ -76,9 +80,59 @@ impl Engine {
         }
     }
 
-    fn hear(&mut self, report: Report) -> Result<()> {
-        let Report::Stepped(result) = report else { bail!("the ranks were ready twice") };
-        for (id, update) in self.scheduler.confirm(result) {
+    fn hear(&mut self, report: Report) {
+        let updates = match report {
+            Report::Stepped(result) => self.scheduler.confirm(result),
+            Report::Opened { epoch, pages, on_gpu } => self.open(epoch, pages, on_gpu),
+            Report::Lost(cause) => {
+                tracing::warn!("{cause}, with {} in flight; recovering", self.in_flight());
+                self.lost_at = Some(Instant::now());
+                self.state.send_replace(State::Recovering(self.limits));
+                self.scheduler.close()
+            }
+        };
+        self.deliver(updates);
+    }
+
+    fn open(&mut self, epoch: Epoch, pages: usize, on_gpu: bool) -> Updates {
+        let (pool, context) = (pages * PAGE_TOKENS, self.limits.context);
+        if pool < context {
+            tracing::warn!("the context is lowered from {context} to the KV pool's {pool} tokens");
+            self.limits.context = pool;
+        }
+        let (context, pools) = (self.limits.context, pool * self.settings.dp_size);
+        match self.lost_at.take() {
+            Some(at) => tracing::info!("recovered after {:.1?}", at.elapsed()),
+            None => tracing::info!("ready, with a context of {context} tokens and KV for {pools}"),
+        }
+        self.state.send_replace(State::Serving(self.limits));
+        self.scheduler
+            .open(epoch, Capacity { pages, step_tokens: self.settings.step_tokens(on_gpu) })
+    }
+
+    /// Stops keeping clients waiting. The ranks are still welcome back.
+    fn give_up(&mut self) {
+        tracing::error!("{RANKS_LOST}");
+        self.lost_at = None;
+        self.state.send_replace(State::Unavailable(RANKS_LOST));
+        let updates = self.scheduler.give_up(&Finish::Unavailable(RANKS_LOST.into()));
+        self.deliver(updates);
+    }
+
+    fn in_flight(&self) -> String {
+        const LISTED: usize = 8;
+        let mut requests = BTreeMap::new();
+        self.scheduler
+            .in_flight()
+            .for_each(|(id, rows)| *requests.entry(id.0).or_insert(0) += rows);
+        let listed =
+            requests.iter().take(LISTED).map(|(id, rows)| format!("request {id}: {rows} tokens"));
+        let more = if requests.len() > LISTED { ", …" } else { "" };
+        format!("{} requests ({}{more})", requests.len(), listed.collect::<Vec<_>>().join(", "))
+    }
+
+    fn deliver(&mut self, updates: Updates) {
+        for (id, update) in updates {
             let finished = update.finish.is_some();
             // A client that has gone has also sent a cancel.
             let _ = self.clients[&id].send(update);
@@ -86,6 +140,5 @@ impl Engine {
                 self.clients.remove(&id);
             }
         }
-        Ok(())
     }
 }

@@ -19,31 +19,48 @@ pub enum Command {
     Cancel(RequestId),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum State {
+    Serving(Limits),
+    /// Ranks were lost. Requests are taken, and wait for them.
+    Recovering(Limits),
+    /// Requests are refused, for this reason.
+    Unavailable(&'static str),
+}
+
+impl State {
+    /// What a request must keep within, or why none is taken.
+    pub fn limits(self) -> Result<Limits, &'static str> {
+        match self {
+            Self::Serving(limits) | Self::Recovering(limits) => Ok(limits),
+            Self::Unavailable(cause) => Err(cause),
+        }
+    }
+}
+
 /// The engine's ends of an [`EngineHandle`].
 pub struct Inbox {
     pub commands: mpsc::UnboundedReceiver<Command>,
-    /// `Some` while requests can be served.
-    pub limits: watch::Sender<Option<Limits>>,
+    pub state: watch::Sender<State>,
 }
 
 pub struct EngineHandle {
     commands: mpsc::UnboundedSender<Command>,
-    limits: watch::Receiver<Option<Limits>>,
+    state: watch::Receiver<State>,
     next_id: AtomicU64,
 }
 
 impl EngineHandle {
     pub fn new() -> (Self, Inbox) {
         let (command_sender, commands) = mpsc::unbounded_channel();
-        let (limits, limits_receiver) = watch::channel(None);
+        let (state, state_receiver) = watch::channel(State::Unavailable("the model is not ready"));
         let handle =
-            Self { commands: command_sender, limits: limits_receiver, next_id: AtomicU64::new(0) };
-        (handle, Inbox { commands, limits })
+            Self { commands: command_sender, state: state_receiver, next_id: AtomicU64::new(0) };
+        (handle, Inbox { commands, state })
     }
 
-    /// `None` while no request can be served.
-    pub fn limits(&self) -> Option<Limits> {
-        *self.limits.borrow()
+    pub fn state(&self) -> State {
+        *self.state.borrow()
     }
 
     pub fn submit(&self, request: Request) -> Generation {
@@ -71,7 +88,7 @@ impl Stream for Generation {
             return Poll::Ready(None);
         }
         let update = std::task::ready!(self.updates.poll_recv(context)).unwrap_or_else(|| Update {
-            finish: Some(Finish::Failed("the server is shutting down".into())),
+            finish: Some(Finish::Unavailable("the server is shutting down".into())),
             ..Update::default()
         });
         self.finished = update.finish.is_some();

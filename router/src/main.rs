@@ -1,4 +1,6 @@
-//! Puts the router together. This is the only file of it that knows the worker crate.
+//! Puts the router together. Only this binary knows the worker crate; the library does not.
+
+mod tools;
 
 use std::collections::HashMap;
 use std::process::ExitCode;
@@ -23,7 +25,7 @@ const PER_NODE: [&str; 5] = ["model_path", "host", "port", "dist_init_addr", "lo
 
 /// Serves a language model over HTTP, on this machine or across several.
 #[derive(Parser)]
-#[command(name = "router", version)]
+#[command(name = "router", version, after_help = tools::HELP)]
 struct Flags {
     #[command(flatten)]
     settings: Settings,
@@ -42,7 +44,11 @@ fn main() -> ExitCode {
 
 #[tokio::main]
 async fn run() -> Result<()> {
-    let Parsed { settings: Flags { settings, node_rank, local }, given } = settings::parse()?;
+    if let Some(outcome) = tools::run(std::env::args_os().skip(1).collect()).await {
+        return outcome;
+    }
+    let Parsed { settings: Flags { settings, node_rank, local }, given } =
+        settings::parse(std::env::args_os())?;
     telemetry::init(settings.log_level);
     let node = Node {
         node_rank: node_rank.unwrap_or(0),
@@ -53,20 +59,21 @@ async fn run() -> Result<()> {
         expected: shared_settings(&settings, &given)?,
     };
     match node_rank {
-        Some(1..) => node.supervise().await,
+        Some(1..) => node.work().await,
         Some(0) => serve(&settings, Some(node)).await,
         None => serve(&settings, settings.dist_init_addr.is_none().then_some(node)).await,
     }
 }
 
 async fn serve(settings: &Settings, own_node: Option<Node>) -> Result<()> {
+    settings.check()?;
     let files = ModelFiles::locate(&settings.model_path, Need::Description).await?;
     let model = ModelConfig::read(&files)?;
     let limits = Limits { vocab: model.vocab, context: model.context(settings.context_length)? };
     let listener = TcpListener::bind((&*settings.host, settings.port)).await;
     let listener = listener
         .with_context(|| format!("cannot listen on {}:{}", settings.host, settings.port))?;
-    let mut cluster = Cluster::start(settings, &model).await?;
+    let mut cluster = Cluster::start(settings, &files, &model).await?;
     let (handle, inbox) = EngineHandle::new();
 
     let (router, token) = (cluster.address.to_string(), cluster.token.clone());

@@ -143,6 +143,8 @@ pub enum Finish {
     Length,
     /// The server could not go on with this request, for the reason given.
     Failed(String),
+    /// The same, but the request is not at fault and may be sent again.
+    Unavailable(String),
 }
 
 #[cfg(test)]

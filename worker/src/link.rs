@@ -5,15 +5,19 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use lockstep_proto::cluster::cluster_client::ClusterClient;
-use lockstep_proto::cluster::{MAX_MESSAGE_BYTES, TOKEN_KEY};
+use lockstep_proto::cluster::{MAX_MESSAGE_BYTES, PING_EVERY, TOKEN_KEY};
 use tonic::metadata::MetadataValue;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, Status};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// Longer than the router's, since giving up on it costs this node its loaded weights.
+const PING_TIMEOUT: Duration = Duration::from_secs(20);
+
 pub async fn connect(router: SocketAddr) -> Result<ClusterClient<Channel>> {
     let endpoint = Endpoint::from_shared(format!("http://{router}"))?;
+    let endpoint = endpoint.http2_keep_alive_interval(PING_EVERY).keep_alive_timeout(PING_TIMEOUT);
     let channel = endpoint.connect_timeout(CONNECT_TIMEOUT).connect().await?;
     Ok(ClusterClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES))
 }

@@ -36,7 +36,7 @@ fn main() -> ExitCode {
 
 #[tokio::main(flavor = "current_thread")]
 async fn supervise() -> Result<()> {
-    let flags = settings::parse::<Flags>()?.settings;
+    let flags = settings::parse::<Flags>(std::env::args_os())?.settings;
     telemetry::init(flags.log_level);
     let node = Node {
         node_rank: flags.node_rank,
@@ -46,5 +46,5 @@ async fn supervise() -> Result<()> {
         local: flags.local,
         expected: Default::default(),
     };
-    node.supervise().await
+    node.work().await
 }

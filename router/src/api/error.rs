@@ -34,6 +34,10 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, cause)
     }
 
+    pub fn unavailable(cause: impl Display) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, cause)
+    }
+
     /// The body of a reply, or an event in a stream that has already begun.
     pub fn body(&self) -> Value {
         let Self { status, message, field } = self;

@@ -34,7 +34,7 @@ use self::error::{ApiError, Result};
 use self::fields::Fields;
 use self::job::Job;
 use self::reply::Route;
-use crate::handle::EngineHandle;
+use crate::handle::{self, EngineHandle};
 use crate::request::Limits;
 use crate::text::Text;
 
@@ -69,7 +69,7 @@ pub fn routes(engine: EngineHandle, text: Text, settings: &Settings) -> Router {
         .route("/v1/completions", post(answer::<completions::Completions>))
         .route("/v1/chat/completions", post(answer::<chat::Chat>))
         .route("/v1/models", get(models))
-        .route("/health", get(async |State(app): State<Arc<App>>| app.limits().map(drop)))
+        .route("/health", get(health))
         .route("/live", get(async || ()))
         .fallback(refuse(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
@@ -79,8 +79,7 @@ pub fn routes(engine: EngineHandle, text: Text, settings: &Settings) -> Router {
 
 impl App {
     fn limits(&self) -> Result<Limits> {
-        let not_ready = || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the model is not ready");
-        self.engine.limits().ok_or_else(not_ready)
+        self.engine.state().limits().map_err(ApiError::unavailable)
     }
 
     /// Runs work that grows with a call's size away from the threads that stream.
@@ -135,6 +134,14 @@ fn json_body(headers: &HeaderMap, body: Result<Bytes, BytesRejection>) -> Result
         return Err(ApiError::invalid("Content-Type", "expected application/json"));
     }
     Ok(body)
+}
+
+async fn health(State(app): State<Arc<App>>) -> Result<()> {
+    match app.engine.state() {
+        handle::State::Serving(_) => Ok(()),
+        handle::State::Recovering(_) => Err(ApiError::unavailable("lost ranks are being replaced")),
+        handle::State::Unavailable(cause) => Err(ApiError::unavailable(cause)),
+    }
 }
 
 /// Benchmarks poll this to learn that the server is up, so it too waits for the model.

@@ -112,15 +112,16 @@ impl Output {
             None => return,
             Some(Finish::Stop(token)) => Ending::Stop(Matched::Token(token)),
             Some(Finish::Length) => Ending::Length,
-            Some(Finish::Failed(cause)) => {
-                self.failure = Some(ApiError::internal(cause));
-                self.generation = None;
-                return;
-            }
+            Some(Finish::Failed(cause)) => return self.fail(ApiError::internal(cause)),
+            Some(Finish::Unavailable(cause)) => return self.fail(ApiError::unavailable(cause)),
         };
         self.detokenizer.finish(&mut self.decoded);
         let ending = self.scan().unwrap_or(ending);
         self.end(ending);
+    }
+
+    fn fail(&mut self, error: ApiError) {
+        (self.failure, self.generation) = (Some(error), None);
     }
 
     fn scan(&mut self) -> Option<Ending> {

@@ -1,37 +1,73 @@
-//! Makes the ranks look like one machine: it is ready when all are, and a step is done when all
-//! have done it.
+//! Makes the ranks look like one machine: it is ready when all are, a step is done when all have
+//! done it, and when one is lost the others start a new epoch with its successor.
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use lockstep_common::ids::{Epoch, PAGE_TOKENS};
-use lockstep_common::model::ModelConfig;
 use lockstep_common::plan::{StepPlan, StepResult};
 use lockstep_common::settings::Settings;
-use lockstep_common::split::share;
 use lockstep_proto::cluster::rank_event::Event;
 use lockstep_proto::cluster::rank_order::Order;
-use lockstep_proto::cluster::{Assignment, Configure, Offer, Open, Prepare, RankOrder};
+use lockstep_proto::cluster::{
+    Configure, Failure, NodeOrder, Offer, Open, Prepare, RankHello, RankOrder, node_order,
+};
 use tonic::Status;
 
-use super::service::{News, Outbox, Verdict};
+use super::roster::Roster;
+use super::service::{Link, News};
+
+/// A rank that does not answer a new epoch is waited for about as long as loading it again would
+/// take, within these bounds.
+const GRACE: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
+
+/// A worker is dismissed when one of its ranks ends this often in a row before it has loaded.
+const FALSE_STARTS: usize = 3;
 
 /// What the engine needs to hear.
 pub enum Report {
-    Opened { epoch: Epoch, pages: usize, on_gpu: bool },
+    Opened {
+        epoch: Epoch,
+        pages: usize,
+        on_gpu: bool,
+    },
     Stepped(StepResult),
+    /// The open epoch has ended, for this reason. Its steps in flight will never be answered.
+    Lost(String),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    /// Waiting for every rank's offer.
+    Gathering,
+    /// Waiting for every rank to be ready.
+    Opening,
+    /// The steps from `answered` up to `sent` are in flight.
+    Serving { answered: u64, sent: u64 },
 }
 
 pub struct Group {
+    pub roster: Roster,
     configure: Configure,
-    max_pages: usize,
+    watchdog: Duration,
+    /// The pool never grows, so ranks that survive an epoch can keep theirs.
+    pages: usize,
     epoch: Epoch,
-    nodes: Vec<Option<Outbox<Assignment>>>,
+    phase: Phase,
+    /// When the present wait began.
+    since: Instant,
+    /// Until then, a failure stops start-up instead of starting a recovery.
+    has_served: bool,
     ranks: Vec<Option<Member>>,
+    false_starts: Vec<usize>,
 }
 
 struct Member {
-    outbox: Outbox<RankOrder>,
+    hello: RankHello,
+    link: Link<RankOrder>,
+    attached: Instant,
+    load_time: Option<Duration>,
     offer: Option<Offer>,
     ready: bool,
     /// Those that some other rank has yet to match.
@@ -39,150 +75,237 @@ struct Member {
 }
 
 impl Member {
-    /// A rank that has gone is reported by its stream.
     fn order(&self, order: Order) {
-        let _ = self.outbox.send(Ok(RankOrder { order: Some(order) }));
+        self.link.send(RankOrder { order: Some(order) });
+    }
+
+    /// How long its offer may take. There is no limit on loading.
+    fn grace(&self) -> Option<Duration> {
+        self.load_time.filter(|_| self.offer.is_none()).map(|time| time.clamp(GRACE[0], GRACE[1]))
     }
 }
 
+/// An error means that the cluster cannot start.
+type Outcome = Result<Option<Report>>;
+
 impl Group {
-    pub fn new(settings: &Settings, model: &ModelConfig) -> Result<Self> {
-        Ok(Self {
-            configure: Configure {
-                settings: serde_json::to_string(settings)?,
-                model: serde_json::to_string(model)?,
-            },
-            max_pages: settings.max_total_tokens.map_or(usize::MAX, |tokens| tokens / PAGE_TOKENS),
+    pub fn new(settings: &Settings, configure: Configure, roster: Roster) -> Self {
+        Self {
+            roster,
+            configure,
+            watchdog: settings.watchdog_timeout,
+            pages: settings.max_total_tokens.map_or(usize::MAX, |tokens| tokens / PAGE_TOKENS),
             epoch: Epoch::default(),
-            nodes: (0..settings.nnodes).map(|_| None).collect(),
+            phase: Phase::Gathering,
+            since: Instant::now(),
+            has_served: false,
             ranks: (0..settings.tp_size).map(|_| None).collect(),
-        })
+            false_starts: vec![0; settings.tp_size],
+        }
     }
 
-    pub fn send(&self, plan: StepPlan) {
-        self.broadcast(Order::Plan(plan.into()));
+    pub fn send(&mut self, plan: StepPlan) {
+        if let Phase::Serving { answered, sent } = &mut self.phase {
+            if answered == sent {
+                self.since = Instant::now();
+            }
+            *sent += 1;
+            self.broadcast(Order::Plan(plan.into()));
+        }
     }
 
-    /// An error means that the group cannot serve any more.
-    pub fn hear(&mut self, news: News) -> Result<Option<Report>> {
+    pub fn hear(&mut self, news: News) -> Outcome {
         match news {
-            News::Enrolled { node, outbox, verdict } => self.enrol(node, outbox, verdict),
-            News::Attached { rank, outbox, verdict } => self.attach(rank, outbox, verdict),
-            News::Said { rank, event } => return self.hear_rank(rank, event),
-            News::NodeLeft { node } => bail!("node {node} has left"),
-            News::RankLeft { rank } => bail!("rank {rank} has left"),
+            News::Enrolled(hello, link) => self.roster.enrol(&hello, link),
+            News::NodeLeft { link } => {
+                if let Some(node) = self.roster.leave(link) {
+                    self.ranks[self.roster.ranks_of(node)].fill_with(|| None);
+                    return Ok(self.start_over(format!("node {node} is gone")));
+                }
+            }
+            News::Attached(hello, link) => return Ok(self.attach(hello, link)),
+            News::FromRank { rank, link, event } => {
+                if self
+                    .ranks
+                    .get(rank)
+                    .and_then(Option::as_ref)
+                    .is_some_and(|it| it.link.id == link)
+                {
+                    return self.hear_rank(rank, event);
+                }
+            }
         }
         Ok(None)
     }
 
-    /// Tells the workers why the router stops, and returns once they have been told.
-    pub async fn dismiss(self, cause: &str) {
-        for outbox in self.nodes.iter().flatten() {
-            let _ = outbox.send(Err(Status::aborted(cause)));
-            outbox.closed().await;
-        }
+    /// When [`Group::expire`] is due. The watchdog times single steps, so no request is too long.
+    pub fn deadline(&self) -> Option<Instant> {
+        let patience = match self.phase {
+            Phase::Gathering => self.members().filter_map(Member::grace).min()?,
+            Phase::Serving { answered, sent } if answered == sent => return None,
+            Phase::Serving { .. } => self.watchdog,
+            // Forming a group is no step, and may take longer than any.
+            Phase::Opening => self.watchdog.max(GRACE[1]),
+        };
+        Some(self.since + patience)
     }
 
-    fn enrol(&mut self, node: usize, outbox: Outbox<Assignment>, verdict: Verdict) {
-        if claim(&mut self.nodes, node, "node rank", outbox.clone(), verdict) {
-            let ranks = share(self.ranks.len(), self.nodes.len(), node).map(|rank| rank as u32);
-            let settings = self.configure.settings.clone();
-            let _ = outbox.send(Ok(Assignment { ranks: ranks.collect(), settings }));
-            if self.nodes.len() > 1 {
-                let joined = self.nodes.iter().flatten().count();
-                tracing::info!("node {node} has joined, {joined} of {}", self.nodes.len());
-            }
-        }
-    }
-
-    fn attach(&mut self, rank: usize, outbox: Outbox<RankOrder>, verdict: Verdict) {
-        let member = Member { outbox, offer: None, ready: false, results: VecDeque::new() };
-        if claim(&mut self.ranks, rank, "rank", member, verdict)
-            && let Some(member) = &self.ranks[rank]
-        {
-            member.order(Order::Configure(self.configure.clone()));
-            member.order(Order::Prepare(Prepare { epoch: self.epoch.0 }));
-        }
-    }
-
-    fn hear_rank(&mut self, rank: usize, event: Event) -> Result<Option<Report>> {
-        let member = self.ranks[rank].as_mut().context("a rank spoke before it attached")?;
-        match event {
-            Event::Offer(offer) => {
-                member.offer = Some(offer);
-                if let Some(offers) = self.offers() {
-                    let contacts = offers.iter().map(|offer| offer.contact.clone()).collect();
-                    let pages = self.agree(&offers)? as u32;
-                    self.broadcast(Order::Open(Open { epoch: self.epoch.0, contacts, pages }));
-                }
-                Ok(None)
-            }
-            Event::Ready(_) => {
-                member.ready = true;
-                let Some(offers) = self.offers().filter(|_| self.all(|member| member.ready)) else {
+    pub fn expire(&mut self) -> Outcome {
+        let waited = self.since.elapsed();
+        let late = |is_late: &dyn Fn(&Member) -> bool| {
+            let ranks = self.members().filter(|member| is_late(member));
+            ranks.map(|member| member.hello.rank as usize).collect::<Vec<_>>()
+        };
+        let (ranks, what) = match self.phase {
+            Phase::Gathering => {
+                let Some(&rank) =
+                    late(&|member| member.grace().is_some_and(|it| it <= waited)).first()
+                else {
                     return Ok(None);
                 };
-                let (pages, on_gpu) = (self.agree(&offers)?, offers[0].device == "cuda");
-                Ok(Some(Report::Opened { epoch: self.epoch, pages, on_gpu }))
+                return self.replace(rank, format!("rank {rank} is stuck"));
             }
-            Event::Result(result) => {
-                member.results.push_back(result.try_into()?);
-                if !self.all(|member| !member.results.is_empty()) {
+            Phase::Opening => (late(&|member| !member.ready), "joining the other ranks".to_owned()),
+            Phase::Serving { answered, .. } => {
+                (late(&|member| member.results.is_empty()), format!("step {answered}"))
+            }
+        };
+        let ranks = ranks.iter().map(|rank| format!("rank {rank}")).collect::<Vec<_>>().join(", ");
+        self.fail(format!("watchdog: {ranks} did not finish {what} in {waited:.1?}"))
+    }
+
+    fn attach(&mut self, hello: RankHello, link: Link<RankOrder>) -> Option<Report> {
+        let rank = hello.rank as usize;
+        self.roster.worker_of(rank)?;
+        // Its predecessor's stream may not have ended yet.
+        let lost = self.ranks[rank]
+            .take()
+            .and_then(|_| self.start_over(format!("rank {rank} has restarted")));
+        let member = self.ranks[rank].insert(Member {
+            hello,
+            link,
+            attached: Instant::now(),
+            load_time: None,
+            offer: None,
+            ready: false,
+            results: VecDeque::new(),
+        });
+        member.order(Order::Configure(self.configure.clone()));
+        member.order(Order::Prepare(Prepare { epoch: self.epoch.0 }));
+        lost
+    }
+
+    fn hear_rank(&mut self, rank: usize, event: Option<Event>) -> Outcome {
+        let (epoch, Some(member)) = (self.epoch.0, &mut self.ranks[rank]) else { return Ok(None) };
+        match event {
+            None => self.replace(rank, format!("rank {rank} is gone")),
+            Some(Event::Failure(Failure { cause, epoch: None })) => {
+                ensure!(self.has_served, "rank {rank}: {cause}");
+                self.replace(rank, format!("rank {rank}: {cause}"))
+            }
+            Some(Event::Failure(failure)) if failure.epoch == Some(epoch) => {
+                self.fail(format!("rank {rank}: {}", failure.cause))
+            }
+            Some(Event::Offer(offer)) if offer.epoch == epoch => {
+                member.load_time.get_or_insert(member.attached.elapsed());
+                member.offer = Some(offer);
+                self.false_starts[rank] = 0;
+                self.open_if_gathered()
+            }
+            Some(Event::Ready(ready)) if ready.epoch == epoch => {
+                member.ready = true;
+                let on_gpu = member.offer.as_ref().is_some_and(|offer| offer.device == "cuda");
+                if !self.members().all(|member| member.ready) {
                     return Ok(None);
                 }
-                // Rank 0 comes last, and its result is the one with the tokens.
-                let results =
-                    self.ranks.iter_mut().flatten().rev().map(|one| one.results.pop_front());
-                Ok(results.fold(None, |_, result| result).map(Report::Stepped))
+                (self.phase, self.has_served) = (Phase::Serving { answered: 0, sent: 0 }, true);
+                Ok(Some(Report::Opened { epoch: self.epoch, pages: self.pages, on_gpu }))
             }
-            Event::Failure(failure) => bail!("rank {rank}: {}", failure.cause),
-            Event::Hello(_) => bail!("rank {rank} said hello twice"),
+            Some(Event::Result(result)) if result.epoch == epoch => {
+                member.results.push_back(result.try_into()?);
+                Ok(self.finished_step().map(Report::Stepped))
+            }
+            // Left over from an earlier epoch.
+            Some(_) => Ok(None),
         }
     }
 
-    /// The pool that fits on every rank.
-    fn agree(&self, offers: &[&Offer]) -> Result<usize> {
-        for (rank, offer) in offers.iter().enumerate() {
-            let (first, other) = (&offers[0].device, &offer.device);
-            ensure!(
-                first == other,
-                "rank 0 runs on {first}, but rank {rank} on {other}; set --device"
-            );
+    fn open_if_gathered(&mut self) -> Outcome {
+        let offers = self.ranks.iter().map(|member| member.as_ref()?.offer.as_ref());
+        let Some(offers) = offers.collect::<Option<Vec<_>>>() else { return Ok(None) };
+        if let Some(rank) = offers.iter().position(|offer| offer.device != offers[0].device) {
+            let (first, other) = (&offers[0].device, &offers[rank].device);
+            bail!("rank 0 runs on {first}, but rank {rank} on {other}; set --device");
         }
-        Ok(offers.iter().map(|offer| offer.pages as usize).fold(self.max_pages, usize::min))
+        self.pages = offers.iter().map(|offer| offer.pages as usize).fold(self.pages, usize::min);
+        let contacts = offers.iter().map(|offer| offer.contact.clone()).collect();
+        self.broadcast(Order::Open(Open {
+            epoch: self.epoch.0,
+            contacts,
+            pages: self.pages as u32,
+        }));
+        (self.phase, self.since) = (Phase::Opening, Instant::now());
+        Ok(None)
     }
 
-    fn offers(&self) -> Option<Vec<&Offer>> {
-        self.ranks.iter().map(|member| member.as_ref()?.offer.as_ref()).collect()
+    fn finished_step(&mut self) -> Option<StepResult> {
+        let all_done = self.members().all(|member| !member.results.is_empty());
+        let (true, Phase::Serving { answered, .. }) = (all_done, &mut self.phase) else {
+            return None;
+        };
+        (*answered, self.since) = (*answered + 1, Instant::now());
+        // Rank 0 comes last, and its result is the one with the tokens.
+        self.ranks.iter_mut().flatten().rev().fold(None, |_, member| member.results.pop_front())
     }
 
-    fn all(&self, test: impl Fn(&Member) -> bool) -> bool {
-        self.ranks.iter().all(|member| member.as_ref().is_some_and(&test))
+    /// Has a rank's worker kill it, if it still runs, and start it again.
+    fn replace(&mut self, rank: usize, cause: String) -> Outcome {
+        let Some(member) = self.ranks[rank].take() else { return Ok(None) };
+        self.false_starts[rank] += usize::from(member.load_time.is_none());
+        if let Some(worker) = self.roster.worker_of(rank) {
+            if self.false_starts[rank] < FALSE_STARTS {
+                worker.send(NodeOrder { order: Some(node_order::Order::Replace(member.hello)) });
+            } else {
+                let cause = format!(
+                    "a rank ended {FALSE_STARTS} times while loading; the last time, {cause}"
+                );
+                ensure!(self.has_served, cause);
+                worker.end(Status::aborted(cause));
+                self.false_starts[rank] = 0;
+            }
+        }
+        Ok(self.start_over(cause))
+    }
+
+    fn fail(&mut self, cause: String) -> Outcome {
+        ensure!(self.has_served, cause);
+        Ok(self.start_over(cause))
+    }
+
+    /// Offers are used up once an epoch opens, so from then on any change needs a new one.
+    fn start_over(&mut self, cause: String) -> Option<Report> {
+        let before = std::mem::replace(&mut self.phase, Phase::Gathering);
+        if before != Phase::Gathering {
+            (self.epoch.0, self.since) = (self.epoch.0 + 1, Instant::now());
+            for member in self.ranks.iter_mut().flatten() {
+                (member.offer, member.ready) = (None, false);
+                member.results.clear();
+            }
+            self.broadcast(Order::Prepare(Prepare { epoch: self.epoch.0 }));
+        }
+        if let Phase::Serving { answered, .. } = before {
+            return Some(Report::Lost(format!("{cause}, at step {answered}")));
+        }
+        tracing::warn!("{cause}");
+        None
+    }
+
+    fn members(&self) -> impl Iterator<Item = &Member> {
+        self.ranks.iter().flatten()
     }
 
     fn broadcast(&self, order: Order) {
         let orders = std::iter::repeat_n(order, self.ranks.len());
-        self.ranks.iter().flatten().zip(orders).for_each(|(member, order)| member.order(order));
+        self.members().zip(orders).for_each(|(member, order)| member.order(order));
     }
-}
-
-/// Gives a caller its place if that exists and is free, and tells it either way.
-fn claim<T>(
-    places: &mut [Option<T>],
-    index: usize,
-    kind: &str,
-    caller: T,
-    verdict: Verdict,
-) -> bool {
-    let count = places.len();
-    let answer = match places.get_mut(index) {
-        None => Err(Status::out_of_range(format!("{kind} {index} is not below {count}"))),
-        Some(Some(_)) => Err(Status::already_exists(format!("{kind} {index} is taken"))),
-        Some(None) => Ok(()),
-    };
-    let granted = answer.is_ok() & verdict.send(answer).is_ok();
-    if granted {
-        places[index] = Some(caller);
-    }
-    granted
 }

@@ -1,28 +1,30 @@
 //! The router's side of the link to its workers and ranks.
 
 mod group;
+mod roster;
 mod service;
 
 use std::net::SocketAddr;
-use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use lockstep_common::ids::PAGE_TOKENS;
+use lockstep_common::files::ModelFiles;
 use lockstep_common::model::ModelConfig;
 use lockstep_common::plan::StepPlan;
-use lockstep_common::settings::{self, Settings, TOKEN_VARIABLE};
+use lockstep_common::settings::{self, LoadFormat, Settings, TOKEN_VARIABLE};
+use lockstep_proto::cluster::{Configure, PING_EVERY};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
+use tonic::Status;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 
 use self::group::Group;
 pub use self::group::Report;
+use self::roster::Roster;
 use self::service::{News, Service};
 
-/// A peer that is cut off, or stopped, fails to answer a ping and counts as gone.
-const PING_EVERY: Duration = Duration::from_secs(1);
+/// With the time between pings, this notices a silent node within four seconds.
 const PING_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Cluster {
@@ -35,8 +37,16 @@ pub struct Cluster {
 
 impl Cluster {
     /// Starts listening for workers.
-    pub async fn start(settings: &Settings, model: &ModelConfig) -> Result<Self> {
-        check_layout(settings)?;
+    pub async fn start(
+        settings: &Settings,
+        files: &ModelFiles,
+        model: &ModelConfig,
+    ) -> Result<Self> {
+        ensure!(
+            settings.nnodes == 1 || settings.dist_init_addr.is_some(),
+            "--nnodes {} needs --dist-init-addr, at which the workers reach the router",
+            settings.nnodes
+        );
         let wanted = settings.dist_init_addr.as_deref().unwrap_or("127.0.0.1:0");
         let context = || format!("cannot listen at --dist-init-addr {wanted}");
         let candidates: Vec<_> =
@@ -58,9 +68,11 @@ impl Cluster {
             // Workers may have been started in another directory.
             shared.model_path = folder.to_string_lossy().into_owned();
         }
-        let group = Group::new(&shared, model)?;
+        let configure = Configure { settings: serde_json::to_string(&shared)? };
+        let roster = Roster::new(&shared, model, own_weights(settings, files)?)?;
+        let group = Group::new(settings, configure.clone(), roster);
         let (sender, news) = mpsc::unbounded_channel();
-        let service = Service { settings: Arc::new(shared), token: token.clone(), news: sender };
+        let service = Service { configure, token: token.clone(), news: sender };
         let server = Server::builder()
             .http2_keepalive_interval(Some(PING_EVERY))
             .http2_keepalive_timeout(Some(PING_TIMEOUT))
@@ -71,15 +83,19 @@ impl Cluster {
         Ok(Self { address, token, group, news })
     }
 
-    pub fn send(&self, plan: StepPlan) {
+    pub fn send(&mut self, plan: StepPlan) {
         self.group.send(plan);
     }
 
-    /// Safe to cancel. An error means that the cluster cannot serve any more.
+    /// Safe to cancel. An error means that the cluster cannot start.
     pub async fn next_report(&mut self) -> Result<Report> {
         loop {
-            let news = self.news.recv().await.context("the cluster service has stopped")?;
-            if let Some(report) = self.group.hear(news)? {
+            let report = tokio::select! {
+                biased;
+                news = self.news.recv() => self.group.hear(news.context("the cluster service has stopped")?),
+                () = sleep_until(self.group.deadline()) => self.group.expire(),
+            };
+            if let Some(report) = report? {
                 return Ok(report);
             }
         }
@@ -88,25 +104,27 @@ impl Cluster {
     /// Tells the workers why the router stops, so that their logs name the cause too.
     pub async fn dismiss(self, cause: &str) {
         let grace = Duration::from_millis(50);
-        let _ = tokio::time::timeout(10 * grace, self.group.dismiss(cause)).await;
+        let told = self.group.roster.workers().map(|worker| {
+            worker.end(Status::aborted(cause));
+            worker.closed()
+        });
+        let _ = tokio::time::timeout(10 * grace, futures::future::join_all(told)).await;
         // gRPC has the message now, but does not say when it has left.
         tokio::time::sleep(grace).await;
     }
 }
 
-fn check_layout(settings: &Settings) -> Result<()> {
-    let Settings { tp_size, nnodes, .. } = *settings;
-    ensure!(
-        tp_size >= nnodes,
-        "--tp-size {tp_size} leaves some of --nnodes {nnodes} without a rank"
-    );
-    ensure!(
-        nnodes == 1 || settings.dist_init_addr.is_some(),
-        "--nnodes {nnodes} needs --dist-init-addr, at which the workers reach the router"
-    );
-    ensure!(
-        settings.max_total_tokens.is_none_or(|tokens| tokens >= PAGE_TOKENS),
-        "--max-total-tokens must be at least one page, {PAGE_TOKENS}"
-    );
-    Ok(())
+/// The digest that workers' weights must have, if the router has a copy to take it from.
+fn own_weights(settings: &Settings, files: &ModelFiles) -> Result<Option<u64>> {
+    let compared = settings.dist_init_addr.is_some() && settings.load_format != LoadFormat::Dummy;
+    let has_any = compared && files.weight_files()?.iter().any(|path| path.exists());
+    has_any.then(|| files.weight_digest()).transpose()
+}
+
+/// Sleeps for ever if there is no deadline.
+pub async fn sleep_until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => tokio::time::sleep_until(deadline.into()).await,
+        None => std::future::pending().await,
+    }
 }

@@ -1,38 +1,65 @@
-//! The gRPC service that workers and ranks call. It checks who they are and passes on what they say.
+//! The gRPC service that workers and ranks call. It checks their token and passes on what they say.
 
-use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use futures::StreamExt;
-use futures::stream::BoxStream;
 use lockstep_common::VERSION;
-use lockstep_common::settings::{Settings, TOKEN_VARIABLE};
+use lockstep_common::settings::TOKEN_VARIABLE;
 use lockstep_proto::cluster::cluster_server::{Cluster, ClusterServer};
 use lockstep_proto::cluster::rank_event::Event;
 use lockstep_proto::cluster::{
-    Assignment, MAX_MESSAGE_BYTES, NodeHello, RankEvent, RankOrder, TOKEN_KEY,
+    Configure, MAX_MESSAGE_BYTES, NodeHello, NodeOrder, RankEvent, RankHello, RankOrder, TOKEN_KEY,
+    Version,
 };
 use subtle::ConstantTimeEq;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-/// The router's end of a stream to a worker or a rank.
-pub type Outbox<T> = mpsc::UnboundedSender<Result<T, Status>>;
+type Orders<T> = UnboundedReceiverStream<Result<T, Status>>;
 
-/// Says whether a caller may have its place.
-pub type Verdict = oneshot::Sender<Result<(), Status>>;
+/// The router's end of one stream. Its id tells a caller from a predecessor in the same place.
+pub struct Link<T> {
+    pub id: u64,
+    sender: mpsc::UnboundedSender<Result<T, Status>>,
+}
+
+impl<T> Link<T> {
+    fn new() -> (Self, Orders<T>) {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let (sender, orders) = mpsc::unbounded_channel();
+        (Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), sender }, orders.into())
+    }
+
+    /// A caller that has gone is reported as [`News`].
+    pub fn send(&self, order: T) {
+        let _ = self.sender.send(Ok(order));
+    }
+
+    pub fn end(&self, status: Status) {
+        let _ = self.sender.send(Err(status));
+    }
+
+    pub async fn closed(&self) {
+        self.sender.closed().await;
+    }
+}
 
 pub enum News {
-    Enrolled { node: usize, outbox: Outbox<Assignment>, verdict: Verdict },
-    Attached { rank: usize, outbox: Outbox<RankOrder>, verdict: Verdict },
-    Said { rank: usize, event: Event },
-    NodeLeft { node: usize },
-    RankLeft { rank: usize },
+    Enrolled(NodeHello, Link<NodeOrder>),
+    NodeLeft {
+        link: u64,
+    },
+    Attached(RankHello, Link<RankOrder>),
+    /// No event means that the rank has left.
+    FromRank {
+        rank: usize,
+        link: u64,
+        event: Option<Event>,
+    },
 }
 
 pub struct Service {
-    pub settings: Arc<Settings>,
+    pub configure: Configure,
     pub token: Option<String>,
     pub news: mpsc::UnboundedSender<News>,
 }
@@ -42,79 +69,65 @@ impl Service {
         ClusterServer::new(self).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
-    fn authenticate<T>(&self, request: &Request<T>) -> Result<(), Status> {
-        let Some(token) = &self.token else { return Ok(()) };
+    fn authenticate<T>(&self, request: Request<T>) -> Result<T, Status> {
         let given = request.metadata().get_bin(TOKEN_KEY).and_then(|value| value.to_bytes().ok());
-        match given.is_some_and(|given| given.ct_eq(token.as_bytes()).into()) {
-            true => Ok(()),
+        let matches =
+            |token: &String| given.is_some_and(|given| given.ct_eq(token.as_bytes()).into());
+        match self.token.as_ref().is_none_or(matches) {
+            true => Ok(request.into_inner()),
             false => Err(Status::unauthenticated(format!("{TOKEN_VARIABLE} is missing or wrong"))),
         }
-    }
-
-    fn compare(&self, theirs: &HashMap<String, String>) -> Result<(), Status> {
-        let ours = serde_json::to_value(&*self.settings).expect("settings are plain data");
-        for (name, theirs) in theirs {
-            let (flag, ours) = (name.replace('_', "-"), ours[name].to_string());
-            if *theirs != ours {
-                let cause = format!("--{flag} is {theirs} on this node, but {ours} on the router");
-                return Err(Status::failed_precondition(cause));
-            }
-        }
-        Ok(())
-    }
-
-    async fn ask(&self, news: impl FnOnce(Verdict) -> News) -> Result<(), Status> {
-        let (verdict, answer) = oneshot::channel();
-        let _ = self.news.send(news(verdict));
-        answer.await.unwrap_or_else(|_| Err(Status::unavailable("the router is stopping")))
     }
 }
 
 #[tonic::async_trait]
 impl Cluster for Service {
-    type EnrollStream = BoxStream<'static, Result<Assignment, Status>>;
-    type AttachStream = UnboundedReceiverStream<Result<RankOrder, Status>>;
+    type EnrollStream = Orders<NodeOrder>;
+    type AttachStream = Orders<RankOrder>;
+
+    async fn describe(&self, request: Request<Version>) -> Result<Response<Configure>, Status> {
+        let Version { version } = self.authenticate(request)?;
+        if version != VERSION {
+            let cause =
+                format!("the worker's version is {version:?}, but the router's is {VERSION:?}");
+            tracing::warn!("refused a worker: {cause}");
+            return Err(Status::failed_precondition(cause));
+        }
+        Ok(Response::new(self.configure.clone()))
+    }
 
     async fn enroll(
         &self,
         request: Request<NodeHello>,
     ) -> Result<Response<Self::EnrollStream>, Status> {
-        self.authenticate(&request)?;
-        let hello = request.into_inner();
-        if hello.version != VERSION {
-            let cause =
-                format!("its version is {:?}, but the router's is {VERSION:?}", hello.version);
-            return Err(Status::failed_precondition(cause));
-        }
-        self.compare(&hello.settings)?;
-        let (node, (outbox, orders)) = (hello.node_rank as usize, mpsc::unbounded_channel());
-        self.ask(|verdict| News::Enrolled { node, outbox: outbox.clone(), verdict }).await?;
-        let news = self.news.clone();
+        let hello = self.authenticate(request)?;
+        let (link, orders) = Link::new();
+        let (id, sender, news) = (link.id, link.sender.clone(), self.news.clone());
+        let _ = news.send(News::Enrolled(hello, link));
         tokio::spawn(async move {
-            outbox.closed().await;
-            news.send(News::NodeLeft { node })
+            sender.closed().await;
+            news.send(News::NodeLeft { link: id })
         });
-        Ok(Response::new(UnboundedReceiverStream::new(orders).boxed()))
+        Ok(Response::new(orders))
     }
 
     async fn attach(
         &self,
         request: Request<Streaming<RankEvent>>,
     ) -> Result<Response<Self::AttachStream>, Status> {
-        self.authenticate(&request)?;
-        let mut events = request.into_inner();
+        let mut events = self.authenticate(request)?;
         let Some(RankEvent { event: Some(Event::Hello(hello)) }) = events.message().await? else {
             return Err(Status::invalid_argument("a rank must say hello first"));
         };
-        let (rank, (outbox, orders)) = (hello.rank as usize, mpsc::unbounded_channel());
-        self.ask(|verdict| News::Attached { rank, outbox, verdict }).await?;
-        let news = self.news.clone();
+        let (link, orders) = Link::new();
+        let (rank, id, news) = (hello.rank as usize, link.id, self.news.clone());
+        let _ = news.send(News::Attached(hello, link));
         tokio::spawn(async move {
-            while let Ok(Some(RankEvent { event: Some(event) })) = events.message().await {
-                let _ = news.send(News::Said { rank, event });
+            while let Ok(Some(RankEvent { event: event @ Some(_) })) = events.message().await {
+                let _ = news.send(News::FromRank { rank, link: id, event });
             }
-            news.send(News::RankLeft { rank })
+            news.send(News::FromRank { rank, link: id, event: None })
         });
-        Ok(Response::new(UnboundedReceiverStream::new(orders)))
+        Ok(Response::new(orders))
     }
 }

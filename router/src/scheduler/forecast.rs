@@ -16,16 +16,19 @@ const DECAY: f32 = 0.0005;
 
 pub struct Forecast {
     share: f32,
+    conservativeness: f32,
 }
 
 impl Forecast {
-    pub fn new() -> Self {
-        Self { share: LEAST_SHARE }
+    pub fn new(conservativeness: f32) -> Self {
+        Self { share: LEAST_SHARE, conservativeness }
     }
 
     /// The pages that `sequence` is expected to need beyond the `held` ones.
     pub fn growth(&self, sequence: &Sequence, held: usize) -> usize {
-        let output = (sequence.samples_left().min(HORIZON) as f32 * self.share) as usize;
+        let left = sequence.samples_left();
+        let output =
+            left.min((left.min(HORIZON) as f32 * self.share * self.conservativeness) as usize);
         (sequence.tokens.len() + output).div_ceil(PAGE_TOKENS).saturating_sub(held)
     }
 

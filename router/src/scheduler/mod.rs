@@ -1,117 +1,147 @@
 //! Decides every step. Events go in, and plans and updates come out; there is no socket, lock or
 //! clock, so a test can drive it through any order of events.
 //!
-//! A sequence has tokens, some of which have KV, and a step narrows that gap within a budget of
-//! rows. Prefill, chunks, decode, cache hits and resuming after a retraction are all that one path.
-//!
-//! Age decides everything. Steps serve the oldest request first, only the youngest is retracted,
-//! and every request fits in the pool alone. So the oldest always advances, and each becomes it.
+//! Each attention group is a [`Lane`], which does the batching. This module puts their parts of a
+//! step together, places requests, and carries them from one epoch to the next.
 
 mod forecast;
+mod lane;
 mod pages;
 mod sequence;
 #[cfg(test)]
 mod simulation;
 mod slots;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeSet, VecDeque};
 
-use lockstep_common::ids::{Epoch, PAGE_TOKENS, Slot, StepId, Token};
-use lockstep_common::plan::{Advance, Change, STEPS_IN_FLIGHT, StepPlan, StepResult};
+use lockstep_common::ids::{Epoch, PAGE_TOKENS, Slot, StepId};
+use lockstep_common::plan::{Advance, STEPS_IN_FLIGHT, StepPlan, StepResult};
 
-use self::forecast::Forecast;
-use self::pages::{PagePool, PageTable};
+use self::lane::{Gate, Lane};
+use self::pages::PagePool;
 use self::sequence::Sequence;
-use self::slots::Slots;
 use crate::handle::RequestId;
-use crate::request::{Request, Update};
+use crate::request::{Finish, Request, Update};
 
-/// What the ranks have room for.
+/// How many tokens of load a group may be ahead by for each token of the prompt that it has cached.
+const PREFIX_WORTH: usize = 4;
+
+/// The most steps for which a prefill waits for prefills in the other groups.
+const LINE_UP_STEPS: usize = 8;
+
+/// A request that was in flight at so many losses, with no progress between them, runs alone.
+const SUSPECT_LOSSES: usize = 2;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    /// Attention groups.
+    pub groups: usize,
+    /// Over all groups.
+    pub slots: usize,
+    pub prefix_cache: bool,
+    pub conservativeness: f32,
+}
+
+/// What the ranks have room for in an epoch.
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
+    /// In each group.
     pub pages: usize,
-    pub slots: usize,
-    /// Rows in one step.
+    /// Rows in one step, over all groups.
     pub step_tokens: usize,
-    pub prefix_cache: bool,
 }
+
+pub type Updates = Vec<(RequestId, Update)>;
 
 pub struct Scheduler {
-    capacity: Capacity,
-    next_step: StepId,
-    steps_in_flight: usize,
-    /// Ids count up, so both maps are in order of age. All that run are older than all that wait.
-    running: BTreeMap<RequestId, Running>,
-    waiting: BTreeMap<RequestId, Sequence>,
-    pool: PagePool,
-    slots: Slots,
-    forecast: Forecast,
-    /// What the next plan must tell the ranks.
-    changes: Vec<(Slot, Change)>,
-}
-
-/// A seated sequence, and what the steps in flight promise for it.
-struct Running {
-    sequence: Sequence,
-    slot: Slot,
-    table: PageTable,
-    /// The tokens that will have KV.
-    planned: usize,
-    /// The tokens that will have been sampled beyond the confirmed ones.
-    promised: usize,
-}
-
-impl Running {
-    /// The rows that it could use in the next step.
-    fn gap(&self) -> usize {
-        match self.promised < self.sequence.samples_left() {
-            true => self.sequence.tokens.len() + self.promised - self.planned,
-            false => 0,
-        }
-    }
-
-    fn pages_short_of(&self, rows: usize) -> usize {
-        (self.planned + rows).div_ceil(PAGE_TOKENS) - self.table.pages().len()
-    }
+    lanes: Vec<Lane>,
+    /// None between epochs.
+    next_step: Option<StepId>,
+    step_tokens: usize,
+    in_flight: VecDeque<Vec<Advance>>,
+    /// While there are any, the oldest of them is all that runs.
+    suspects: BTreeSet<RequestId>,
+    steps_held: usize,
 }
 
 impl Scheduler {
-    pub fn new(epoch: Epoch, capacity: Capacity) -> Self {
+    pub fn new(policy: Policy) -> Self {
         Self {
-            capacity,
-            next_step: StepId { epoch, number: 0 },
-            steps_in_flight: 0,
-            running: BTreeMap::new(),
-            waiting: BTreeMap::new(),
-            pool: PagePool::new(capacity.pages),
-            slots: Slots::new(capacity.slots),
-            forecast: Forecast::new(),
-            changes: Vec::new(),
+            lanes: (0..policy.groups).map(|group| Lane::new(policy, group)).collect(),
+            next_step: None,
+            step_tokens: 0,
+            in_flight: VecDeque::new(),
+            suspects: BTreeSet::new(),
+            steps_held: 0,
         }
     }
 
-    /// The request's prompt and output must fit in the pool together.
+    /// Starts an epoch with empty pools. Requests that no longer fit in one fail.
+    pub fn open(&mut self, epoch: Epoch, capacity: Capacity) -> Updates {
+        (self.next_step, self.step_tokens) =
+            (Some(StepId { epoch, number: 0 }), capacity.step_tokens);
+        self.lanes.iter_mut().for_each(|lane| lane.pool = PagePool::new(capacity.pages));
+        let finish = Finish::Unavailable("the KV pool has shrunk below this request's size".into());
+        self.fail_waiting(&finish, |_, sequence| sequence.size() > capacity.pages * PAGE_TOKENS)
+    }
+
+    /// Ends an epoch whose ranks were lost. Every running request is retracted, and one that keeps
+    /// bringing the ranks down even alone fails.
+    pub fn close(&mut self) -> Updates {
+        let involved: BTreeSet<_> = self.in_flight().map(|(id, _)| id).collect();
+        // A step may also hold a request that has left since, and that may be the guilty one.
+        let all_known = self.in_flight().count() == self.in_flight.iter().flatten().count();
+        let culprit =
+            self.suspects.first().copied().filter(|only| all_known && involved.iter().eq([only]));
+        for lane in &mut self.lanes {
+            for id in lane.running().collect::<Vec<_>>() {
+                let sequence = lane.requeue(id).expect("it was running");
+                sequence.retractions += 1;
+                sequence.losses += usize::from(involved.contains(&id));
+                if sequence.losses >= SUSPECT_LOSSES {
+                    self.suspects.insert(id);
+                }
+            }
+            lane.changes.clear();
+        }
+        self.in_flight.clear();
+        self.next_step = None;
+        let finish = Finish::Failed("this request keeps bringing the ranks down".into());
+        self.fail_waiting(&finish, |id, _| Some(id) == culprit)
+    }
+
+    /// Between epochs, fails every request.
+    pub fn give_up(&mut self, finish: &Finish) -> Updates {
+        self.fail_waiting(finish, |_, _| true)
+    }
+
+    /// The request's prompt and output must fit in a pool together.
     pub fn submit(&mut self, id: RequestId, request: Request) {
-        self.waiting.insert(id, Sequence::new(request));
+        let sequence = Sequence::new(request);
+        let cost = |lane: &Lane| {
+            let cached = lane.pool.prefix(sequence.reusable()).count() * PAGE_TOKENS;
+            lane.load + PREFIX_WORTH * (sequence.tokens.len() - cached)
+        };
+        let lane = self.lanes.iter_mut().min_by_key(|lane| cost(lane));
+        lane.expect("there is at least one group").add(id, sequence);
     }
 
     /// Does nothing if the request has finished.
     pub fn cancel(&mut self, id: RequestId) {
-        self.waiting.remove(&id);
-        self.unseat(id);
+        self.lanes.iter_mut().for_each(|lane| lane.remove(id));
+        self.suspects.remove(&id);
     }
 
     /// Takes in the result of the oldest step in flight.
-    pub fn confirm(&mut self, result: StepResult) -> Vec<(RequestId, Update)> {
-        self.steps_in_flight -= 1;
+    pub fn confirm(&mut self, result: StepResult) -> Updates {
+        self.in_flight.pop_front();
         let mut updates = Vec::with_capacity(result.outputs.len());
         for output in result.outputs {
-            let Some(id) = self.slots.occupant(output.slot) else { continue };
-            let running = self.running.get_mut(&id).expect("an occupant is running");
-            running.promised -= usize::from(!output.sampled.is_empty());
-            let update = running.sequence.confirm(output);
-            if update.finish.is_some() {
-                self.unseat(id);
+            let group = self.group(output.slot);
+            let Some((id, update)) = self.lanes[group].confirm(output) else { continue };
+            if self.suspects.remove(&id) {
+                // It has got further, so it makes way for the next suspect.
+                self.lanes[group].requeue(id);
             }
             updates.push((id, update));
         }
@@ -120,107 +150,61 @@ impl Scheduler {
 
     /// The next step, if there is work for one and room in flight.
     pub fn next_plan(&mut self) -> Option<StepPlan> {
-        if self.steps_in_flight == STEPS_IN_FLIGHT {
-            return None;
-        }
-        let mut advances = Vec::with_capacity(self.running.len());
-        let mut budget = self.capacity.step_tokens;
-        let mut seated = self.running.keys().copied().collect::<Vec<_>>().into_iter();
-        let mut reserved = None;
-        while budget > 0
-            && let Some(id) = seated.next().or_else(|| self.admit(&mut reserved))
-            && let Some(advance) = self.advance(id, budget)
-        {
-            budget -= advance.tokens;
-            advances.extend(Some(advance).filter(|advance| advance.tokens > 0));
-        }
+        let id = self.next_step.filter(|_| self.in_flight.len() < STEPS_IN_FLIGHT)?;
+        let (gate, budget) = (self.gate(), self.step_tokens / self.lanes.len());
+        let mut advances = Vec::new();
+        self.lanes.iter_mut().for_each(|lane| lane.plan(budget, gate, &mut advances));
         if advances.is_empty() {
             return None;
         }
-        let id = self.next_step;
-        self.next_step.number += 1;
-        self.steps_in_flight += 1;
-        self.forecast.stepped();
-        Some(StepPlan { id, changes: std::mem::take(&mut self.changes), advances })
+        self.steps_held = if matches!(gate, Gate::Closed) { self.steps_held + 1 } else { 0 };
+        self.next_step = Some(StepId { number: id.number + 1, ..id });
+        self.in_flight.push_back(advances.clone());
+        let changes = self.lanes.iter_mut().flat_map(|lane| lane.changes.drain(..)).collect();
+        Some(StepPlan { id, changes, advances })
     }
 
-    /// Gives a sequence up to `budget` rows, retracting younger ones for their pages. None means
-    /// that the pool has run out, and nothing younger can advance either.
-    fn advance(&mut self, id: RequestId, budget: usize) -> Option<Advance> {
-        let running = self.running.get_mut(&id)?;
-        let cacheable = cacheable(&running.sequence, running.planned, self.capacity);
-        let traded = self.pool.merge(&mut running.table, cacheable);
-        let (slot, held) = (running.slot, running.table.pages().len());
-        if let Some(first) = traded {
-            let pages = running.table.pages()[first..].to_vec();
-            self.changes.push((slot, Change::Map { first, pages }));
-        }
-
-        let (gap, rows) = (running.gap(), running.gap().min(budget));
-        let short = running.pages_short_of(rows);
-        while self.pool.available() < short {
-            let youngest = *self.running.last_key_value().filter(|(last, _)| **last > id)?.0;
-            self.retract(youngest);
-        }
-
-        let running = self.running.get_mut(&id)?;
-        if short > 0 {
-            self.pool.grow(&mut running.table, short);
-            let pages = running.table.pages()[held..].to_vec();
-            self.changes.push((slot, Change::Map { first: held, pages }));
-        }
-        running.planned += rows;
-        running.promised += usize::from(rows > 0 && rows == gap);
-        // Before the step has run, so that requests which arrive together share it.
-        let cacheable = self::cacheable(&running.sequence, running.planned, self.capacity);
-        self.pool.publish(&mut running.table, cacheable);
-        Some(Advance { slot, tokens: rows })
+    /// The requests in the unanswered steps, with their rows in each.
+    pub fn in_flight(&self) -> impl Iterator<Item = (RequestId, usize)> {
+        let occupant = |slot| self.lanes[self.group(slot)].slots.occupant(slot);
+        self.in_flight
+            .iter()
+            .flatten()
+            .filter_map(move |one| Some((occupant(one.slot)?, one.tokens)))
     }
 
-    /// Seats the oldest waiting request, if it is expected to fit beside those that run.
-    /// `reserved` carries their expected growth from one admission in a plan to the next.
-    fn admit(&mut self, reserved: &mut Option<usize>) -> Option<RequestId> {
-        let entry = self.waiting.first_entry().filter(|_| self.slots.has_vacancy())?;
-        let growth = |running: &Running| {
-            self.forecast.growth(&running.sequence, running.table.pages().len())
+    /// A step is as slow as its slowest group. So while all groups decode, a prefill waits a little
+    /// for company, and they slow one step instead of one each.
+    fn gate(&self) -> Gate {
+        if let Some(&suspect) = self.suspects.first() {
+            return Gate::Only(suspect);
+        }
+        let all_busy = self.lanes.iter().all(|lane| lane.running().len() > 0);
+        let prefilling = self.lanes.iter().filter(|lane| !lane.waiting().is_empty()).count();
+        let lonely = (1..self.lanes.len()).contains(&prefilling);
+        if all_busy && lonely && self.steps_held < LINE_UP_STEPS {
+            Gate::Closed
+        } else {
+            Gate::Open
+        }
+    }
+
+    fn group(&self, slot: Slot) -> usize {
+        slot.group(self.lanes.len())
+    }
+
+    fn fail_waiting(
+        &mut self,
+        finish: &Finish,
+        fails: impl Fn(RequestId, &Sequence) -> bool,
+    ) -> Updates {
+        let waiting = self.lanes.iter().flat_map(|lane| lane.waiting());
+        let failure = |(&id, sequence): (_, &Sequence)| {
+            fails(id, sequence)
+                .then(|| (id, Update { finish: Some(finish.clone()), ..sequence.update() }))
         };
-        let reserved = *reserved.insert(match *reserved {
-            Some(before) => before + self.running.values().next_back().map_or(0, growth),
-            None => self.running.values().map(growth).sum(),
-        });
-        let table = self.pool.find_prefix(entry.get().reusable());
-        let needed = self.forecast.growth(entry.get(), table.pages().len());
-        if !self.running.is_empty() && reserved + needed > self.pool.available() {
-            self.pool.release(table);
-            return None;
-        }
-        let (id, mut sequence) = entry.remove_entry();
-        let (slot, cached) = (self.slots.take(id), table.pages().len() * PAGE_TOKENS);
-        self.changes.push((slot, Change::Admit(sequence.admission(cached))));
-        self.changes.push((slot, Change::Map { first: 0, pages: table.pages().to_vec() }));
-        self.running.insert(id, Running { sequence, slot, table, planned: cached, promised: 0 });
-        Some(id)
+        let updates: Updates = waiting.filter_map(failure).collect();
+        updates.iter().for_each(|&(id, _)| self.cancel(id));
+        updates
     }
-
-    /// Its finished pages stay cached for as long as the pool allows, and its tokens stay confirmed.
-    fn retract(&mut self, id: RequestId) {
-        let mut sequence = self.unseat(id).expect("only running requests are retracted");
-        sequence.retractions += 1;
-        self.waiting.insert(id, sequence);
-        self.forecast.retracted();
-    }
-
-    fn unseat(&mut self, id: RequestId) -> Option<Sequence> {
-        let Running { sequence, slot, mut table, planned, .. } = self.running.remove(&id)?;
-        self.pool.merge(&mut table, cacheable(&sequence, planned, self.capacity));
-        self.pool.release(table);
-        self.slots.vacate(slot);
-        self.changes.push((slot, Change::Release));
-        Some(sequence)
-    }
-}
-
-/// The tokens that others may share: those that are confirmed, and whose KV is planned.
-fn cacheable(sequence: &Sequence, planned: usize, capacity: Capacity) -> &[Token] {
-    &sequence.tokens[..if capacity.prefix_cache { planned.min(sequence.tokens.len()) } else { 0 }]
 }

@@ -32,7 +32,6 @@ struct Page {
 
 /// A sequence's hold on its pages. It cannot be copied, so it is released once.
 #[must_use]
-#[derive(Default)]
 pub struct PageTable {
     pages: Vec<PageId>,
     /// The first so many are a path in the tree. The rest are this sequence's alone.
@@ -62,15 +61,18 @@ impl PagePool {
         self.capacity - self.pages.len() + self.free.len() + self.idle.len()
     }
 
-    /// Holds the longest cached prefix of `tokens`.
-    pub fn find_prefix(&mut self, tokens: &[Token]) -> PageTable {
-        let mut table = PageTable::default();
-        while let Some(&page) = table.next_key(tokens).and_then(|key| self.tree.get(&key)) {
-            self.hold(page);
-            table.pages.push(page);
-            table.shared += 1;
-        }
-        table
+    /// The pages of the longest cached prefix of `tokens`.
+    pub fn prefix(&self, tokens: &[Token]) -> impl Iterator<Item = PageId> {
+        tokens.as_chunks().0.iter().scan(None, |parent, &page| {
+            *parent = self.tree.get(&(*parent, page)).copied();
+            *parent
+        })
+    }
+
+    pub fn hold_prefix(&mut self, tokens: &[Token]) -> PageTable {
+        let pages: Vec<_> = self.prefix(tokens).collect();
+        pages.iter().for_each(|&page| self.hold(page));
+        PageTable { shared: pages.len(), pages }
     }
 
     /// Adds `count` pages, which must be available. The cache gives way, oldest first.

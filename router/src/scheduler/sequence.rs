@@ -14,6 +14,8 @@ pub struct Sequence {
     /// Set at the first admission.
     cached_tokens: Option<usize>,
     pub retractions: usize,
+    /// How often ranks were lost over it since it last made progress.
+    pub losses: usize,
 }
 
 impl Sequence {
@@ -23,8 +25,14 @@ impl Sequence {
             next_scored: request.score_from.unwrap_or(request.prompt.len()),
             cached_tokens: None,
             retractions: 0,
+            losses: 0,
             request,
         }
+    }
+
+    /// The most tokens that it can come to.
+    pub fn size(&self) -> usize {
+        self.request.prompt.len() + self.request.max_new_tokens
     }
 
     /// Samples still to take. A request for no output takes one too, which marks its prompt's end.
@@ -53,13 +61,19 @@ impl Sequence {
         }
     }
 
-    /// Takes in a step's output, up to the token that ends the request.
-    pub fn confirm(&mut self, output: SlotOutput) -> Update {
-        let mut update = Update {
+    /// An update with no news.
+    pub fn update(&self) -> Update {
+        Update {
             cached_tokens: self.cached_tokens.unwrap_or(0),
             retractions: self.retractions,
             ..Update::default()
-        };
+        }
+    }
+
+    /// Takes in a step's output, up to the token that ends the request.
+    pub fn confirm(&mut self, output: SlotOutput) -> Update {
+        let mut update = self.update();
+        self.losses = 0;
         if output.scored.iter().chain(&output.sampled).any(|choice| choice.logprob.is_nan()) {
             update.finish = Some(Finish::Failed("the model's logits are not finite".into()));
             return update;

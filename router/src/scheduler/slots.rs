@@ -11,8 +11,11 @@ pub struct Slots {
 }
 
 impl Slots {
-    pub fn new(count: usize) -> Self {
-        Self { seats: vec![(0, None); count], vacant: (0..count as u32).rev().collect() }
+    /// One attention group's share of `count` slots.
+    pub fn new(count: usize, group: usize, groups: usize) -> Self {
+        let own =
+            (0..count as u32).filter(|&index| Slot { index, generation: 0 }.group(groups) == group);
+        Self { seats: vec![(0, None); count], vacant: own.rev().collect() }
     }
 
     pub fn has_vacancy(&self) -> bool {

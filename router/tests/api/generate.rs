@@ -1,5 +1,7 @@
 use lockstep_common::sampling::{Sampling, derive_seed};
+use lockstep_router::handle::State;
 use lockstep_router::request::Finish;
+use lockstep_router::request::Limits;
 use serde_json::{Value, json};
 
 use crate::model::{BOS, EOS, Model, WORD, bytes};
@@ -46,7 +48,8 @@ fn sampling_params_reach_the_engine() {
 fn the_length_is_the_clients_or_a_default_that_fits() {
     let mut server = Server::new();
     let mut length = |context, params| {
-        server.inbox.limits.send_modify(|limits| limits.as_mut().unwrap().context = context);
+        let limits = server.inbox.state.borrow().limits().unwrap();
+        server.inbox.state.send_replace(State::Serving(Limits { context, ..limits }));
         let body = json!({"input_ids": [1, 2], "sampling_params": params});
         server.exchange("/generate", body, &[]).0.max_new_tokens
     };

@@ -1,3 +1,4 @@
+use lockstep_router::handle::State;
 use lockstep_router::request::Limits;
 use serde_json::{Value, json};
 
@@ -95,7 +96,7 @@ fn bad_native_calls_are_refused_by_field() {
 #[test]
 fn a_token_that_only_the_tokenizer_has_is_refused() {
     let server = Server::new();
-    server.inbox.limits.send_replace(Some(Limits { vocab: 258, context: CONTEXT }));
+    server.inbox.state.send_replace(State::Serving(Limits { vocab: 258, context: CONTEXT }));
     assert_refused(&server, COMPLETIONS, json!({}), &[("prompt", json!({"prompt": " a"}))]);
 }
 
@@ -122,7 +123,7 @@ fn each_kind_of_error_has_its_status() {
         (405, server.get(COMPLETIONS).reply()),
     ];
     assert_eq!(server.get("/health").reply().0, 200);
-    server.inbox.limits.send_replace(None);
+    server.inbox.state.send_replace(State::Unavailable("the model is not ready"));
     replies.push((503, server.get("/health").reply()));
     replies.push((503, server.post(COMPLETIONS, valid()).reply()));
     assert_eq!(server.get("/live").reply().0, 200);

@@ -10,7 +10,7 @@ use clap::{Args, FromArgMatches};
 use lockstep_common::ids::Token;
 use lockstep_common::sampling::Choice;
 use lockstep_common::settings::Settings;
-use lockstep_router::handle::{Command, EngineHandle, Inbox, RequestId};
+use lockstep_router::handle::{Command, EngineHandle, Inbox, RequestId, State};
 use lockstep_router::request::{Finish, Limits, Request, Update};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
@@ -51,7 +51,7 @@ impl Server {
         let flags = flags.get_matches_from(["router", "--model-path", "tiny"]);
         let settings = Settings::from_arg_matches(&flags).unwrap();
         let (engine, inbox) = EngineHandle::new();
-        inbox.limits.send_replace(Some(Limits { vocab: VOCAB, context: CONTEXT }));
+        inbox.state.send_replace(State::Serving(Limits { vocab: VOCAB, context: CONTEXT }));
         let routes = lockstep_router::api::routes(engine, model.load().unwrap(), &settings);
 
         let runtime = Runtime::new().unwrap();

@@ -2,11 +2,12 @@
 //! stays answered however long a step takes.
 
 use std::net::SocketAddr;
-use std::sync::mpsc;
+use std::sync::{Arc, OnceLock, mpsc};
 
 use anyhow::{Context, Result};
 use lockstep_common::settings::cluster_token;
 use lockstep_common::telemetry::one_line;
+use lockstep_kernels::Interrupt;
 use lockstep_proto::cluster::rank_event::Event;
 use lockstep_proto::cluster::rank_order::Order;
 use lockstep_proto::cluster::{Failure, RankEvent, RankHello, RankOrder};
@@ -18,6 +19,8 @@ use crate::link;
 pub struct Line {
     orders: mpsc::Receiver<Order>,
     pub events: Events,
+    /// Called as soon as the router ends an epoch, since this rank may be waiting for a dead peer.
+    pub on_prepare: Arc<OnceLock<Interrupt>>,
 }
 
 #[derive(Clone)]
@@ -28,7 +31,7 @@ impl Line {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let (sender, outgoing) = unbounded_channel();
         let events = Events(sender);
-        events.send(Event::Hello(RankHello { rank: rank as u32 }));
+        events.send(Event::Hello(RankHello { rank: rank as u32, process: std::process::id() }));
         let attach = async {
             let outgoing = UnboundedReceiverStream::new(outgoing);
             let request = link::with_token(outgoing, cluster_token().as_deref());
@@ -38,30 +41,36 @@ impl Line {
             runtime.block_on(attach).context("cannot attach to the router")?.into_inner();
 
         let (sender, orders) = mpsc::channel();
+        let on_prepare = Arc::<OnceLock<Interrupt>>::default();
+        let interrupt = on_prepare.clone();
         let forward = async move {
-            while let Ok(Some(RankOrder { order: Some(order) })) = incoming.message().await
-                && sender.send(order).is_ok()
-            {}
+            while let Ok(Some(RankOrder { order: Some(order) })) = incoming.message().await {
+                if let (Order::Prepare(_), Some(interrupt)) = (&order, interrupt.get()) {
+                    interrupt();
+                }
+                let _ = sender.send(order);
+            }
+            super::end_process()
         };
         std::thread::Builder::new()
             .name("network".into())
             .spawn(move || runtime.block_on(forward))?;
-        Ok(Self { orders, events })
+        Ok(Self { orders, events, on_prepare })
     }
 
-    /// None once the router has gone.
-    pub fn next(&self) -> Option<Order> {
-        self.orders.recv().ok()
+    /// If the router goes, the process ends.
+    pub fn next(&self) -> Result<Order> {
+        self.orders.recv().context("the network thread has ended")
     }
 }
 
 impl Events {
-    /// If the router has gone, [`Line::next`] says so.
     pub fn send(&self, event: Event) {
         let _ = self.0.send(RankEvent { event: Some(event) });
     }
 
-    pub fn fail(&self, error: &anyhow::Error) {
-        self.send(Event::Failure(Failure { cause: one_line(error) }));
+    /// A failure outside any epoch means that this process cannot serve at all.
+    pub fn fail(&self, epoch: Option<u32>, error: &anyhow::Error) {
+        self.send(Event::Failure(Failure { epoch, cause: one_line(error) }));
     }
 }

@@ -4,32 +4,34 @@ mod line;
 mod runner;
 mod seats;
 
+use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::mpsc;
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use lockstep_common::files::ModelFiles;
 use lockstep_common::ids::PAGE_TOKENS;
 use lockstep_common::model::ModelConfig;
 use lockstep_common::settings::{Device, Settings};
 use lockstep_common::telemetry;
-use lockstep_kernels::cpu::Cpu;
+use lockstep_kernels::Backend;
+use lockstep_kernels::cpu::{self, Cpu};
 use lockstep_kernels::cuda::{self, Cuda};
-use lockstep_kernels::{Backend, Setup};
 use lockstep_proto::cluster::rank_event::Event;
 use lockstep_proto::cluster::rank_order::Order;
-use lockstep_proto::cluster::{Offer, Ready};
+use lockstep_proto::cluster::{Offer, Open, Prepare, Ready};
 use rustix::process::{Signal, getpid, kill_process};
 use serde::{Deserialize, Serialize};
 
 use self::line::Line;
 use self::runner::{Launched, Runner};
 use crate::models::Source;
-use crate::shard::Shard;
+use crate::plan::{self, Memory};
+use crate::shard::Layout;
 use crate::weights;
 
 /// The first argument of a rank's process.
@@ -37,6 +39,9 @@ const MARKER: &str = "rank";
 
 /// The default KV pool on CPU, where other programs need the memory too.
 const CPU_KV_BYTES: usize = 2 << 30;
+
+/// Keeps a group that cannot form from trying again and again at full speed.
+const REJOIN_PAUSE: Duration = Duration::from_millis(200);
 
 /// What a supervisor tells a rank. The rest comes from the router.
 #[derive(Serialize, Deserialize)]
@@ -68,42 +73,36 @@ fn run(launch: &[u8]) -> Result<()> {
     let launch: Launch = serde_json::from_slice(launch)?;
     thread::Builder::new().name("lifeline".into()).spawn(|| {
         let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
-        // An orderly exit could wait for ever on a stuck device.
-        kill_process(getpid(), Signal::KILL)
+        end_process()
     })?;
     let line = Line::open(launch.router, launch.rank)?;
-    if let Err(error) = start(&launch, &line) {
-        // The router reports it, once for all ranks. Staying keeps this exit from being the news.
-        line.events.fail(&error);
-        while line.next().is_some() {}
+    let Err(error) = start(&launch, &line);
+    // The router reports it, once for all ranks, and then hangs up.
+    line.events.fail(None, &error);
+    loop {
+        line.next()?;
     }
-    Ok(())
 }
 
-fn start(launch: &Launch, line: &Line) -> Result<()> {
+/// An orderly exit could wait for ever on a stuck device.
+fn end_process() {
+    let _ = kill_process(getpid(), Signal::KILL);
+}
+
+fn start(launch: &Launch, line: &Line) -> Result<Infallible> {
     let started = Instant::now();
-    let Some(Order::Configure(given)) = line.next() else { bail!("the router sent no settings") };
+    let Order::Configure(given) = line.next()? else { bail!("the router sent no settings") };
     let settings: Settings = serde_json::from_str(&given.settings)?;
     telemetry::init(settings.log_level);
     let files = ModelFiles::at(&launch.model_folder);
     let config = ModelConfig::read(&files)?;
-    let same_model = config == serde_json::from_str(&given.model)?;
-    ensure!(same_model, "{} differs from the router's", files.path("config.json").display());
 
     let on_gpu = settings.device != Device::Cpu && cuda::gpu_count()? > 0;
     ensure!(on_gpu || settings.device != Device::Cuda, "--device cuda, but there is no GPU");
-    let weights = weights::open(&files, &settings)?;
-    let setup = Setup {
-        dtype: weights.dtype(),
-        rank: launch.rank,
-        ranks: settings.tp_size,
-        vocab: config.vocab,
-        max_rows: settings.step_tokens(on_gpu),
-        max_slots: settings.max_running_requests,
-        max_context: config.context(settings.context_length)?,
-    };
-    let shard = Shard { rank: setup.rank, ranks: setup.ranks };
-    let source = Source { config: &config, weights: &*weights, shard };
+    let weights = weights::open(&files, &config, &settings)?;
+    let setup = plan::setup(&config, &settings, launch.rank, weights.dtype(), on_gpu)?;
+    let layout = Layout::new(&config, &settings, launch.rank);
+    let source = Source { config: &config, weights: &*weights, layout };
     let loaded = |place: String| {
         let seconds = started.elapsed().as_secs_f32();
         tracing::info!(
@@ -119,11 +118,18 @@ fn start(launch: &Launch, line: &Line) -> Result<()> {
             memory_fraction: settings.mem_fraction_static,
             graphs: !settings.disable_cuda_graph,
         };
+        plan::ensure_fits(
+            &config,
+            &settings,
+            launch.rank,
+            Memory::Gpu(cuda::memory_bytes(launch.gpu)?),
+        )?;
         let runner = Runner::load(Cuda::new(setup, options)?, source)?;
         drop(weights);
         loaded(format!("GPU {}", launch.gpu));
         obey(runner, "cuda", usize::MAX, line)
     } else {
+        plan::ensure_fits(&config, &settings, launch.rank, Memory::Cpu(cpu::available_memory()))?;
         let cpu = Cpu::new(setup, launch.threads, launch.address)?;
         let place = format!("the CPU ({:?}, {} threads)", cpu.isa(), launch.threads);
         let runner = Runner::load(cpu, source)?;
@@ -140,40 +146,43 @@ fn obey<B: Backend>(
     device: &str,
     kv_bytes: usize,
     line: &Line,
-) -> Result<()> {
+) -> Result<Infallible> {
     let pages = runner.capacity(kv_bytes)?.min(u32::MAX as usize / PAGE_TOKENS) as u32;
+    line.on_prepare.get_or_init(|| runner.interrupt());
     let (launched, unreported) = mpsc::channel::<Launched<B::Pending>>();
     let events = line.events.clone();
     thread::Builder::new().name("reporter".into()).spawn(move || {
         for step in unreported {
+            let epoch = step.id.epoch.0;
             match step.wait() {
                 Ok(result) => events.send(Event::Result(result.into())),
-                Err(error) => events.fail(&error),
+                Err(error) => events.fail(Some(epoch), &error),
             }
         }
     })?;
 
-    while let Some(order) = line.next() {
-        match order {
-            Order::Prepare(prepare) => {
+    // A failure ends the epoch for this rank, but it keeps its weights for the next.
+    let mut in_epoch = false;
+    loop {
+        let (epoch, outcome) = match line.next()? {
+            Order::Prepare(Prepare { epoch }) => {
                 let (contact, device) = (runner.offer()?, device.to_owned());
-                line.events.send(Event::Offer(Offer {
-                    epoch: prepare.epoch,
-                    contact,
-                    pages,
-                    device,
-                }));
+                line.events.send(Event::Offer(Offer { epoch, contact, pages, device }));
+                (epoch, Ok(()))
             }
-            Order::Open(open) => {
-                runner.open(&open.contacts, open.pages as usize)?;
-                line.events.send(Event::Ready(Ready { epoch: open.epoch }));
+            Order::Open(Open { epoch, contacts, pages }) => {
+                let opened = runner
+                    .open(&contacts, pages as usize)
+                    .inspect_err(|_| thread::sleep(REJOIN_PAUSE));
+                (epoch, opened.map(|()| line.events.send(Event::Ready(Ready { epoch }))))
             }
-            Order::Plan(plan) => {
-                let step = runner.launch(plan.try_into()?)?;
-                launched.send(step).ok().context("the reporter thread has ended")?;
+            Order::Plan(plan) if in_epoch => {
+                let epoch = plan.epoch;
+                (epoch, runner.launch(plan.try_into()?).map(|step| _ = launched.send(step)))
             }
+            Order::Plan(_) => continue,
             Order::Configure(_) => bail!("the router sent its settings twice"),
-        }
+        };
+        in_epoch = outcome.inspect_err(|error| line.events.fail(Some(epoch), error)).is_ok();
     }
-    Ok(())
 }

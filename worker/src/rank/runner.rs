@@ -1,24 +1,30 @@
 //! One rank's model on its device, and the steps that it takes.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Result, ensure};
 use lockstep_common::ids::{PAGE_TOKENS, StepId};
 use lockstep_common::plan::{StepPlan, StepResult};
-use lockstep_kernels::{Backend, Pending, Stage};
+use lockstep_kernels::{Backend, Interrupt, Pending, Stage};
 
 use super::seats::{Receipt, Seats};
 use crate::models::{Decoder, Source};
+use crate::shard::Shard;
+
+const PROGRESS_EVERY: Duration = Duration::from_secs(5);
 
 pub struct Runner<B: Backend> {
     // Fields drop in order, and the device must outlive what is on it.
     model: Decoder<B>,
-    cache: Vec<B::Kv>,
+    pages: usize,
+    group: Shard,
     seats: Seats,
     ops: B,
 }
 
 /// A step that the device may still be working on.
 pub struct Launched<P> {
-    id: StepId,
+    pub id: StepId,
     pending: P,
     /// Only rank 0 reports its choices.
     receipt: Option<Receipt>,
@@ -26,16 +32,28 @@ pub struct Launched<P> {
 
 impl<B: Backend> Runner<B> {
     pub fn load(mut ops: B, source: Source) -> Result<Self> {
-        let model = Decoder::load(&mut ops, source)?;
-        Ok(Self { model, cache: Vec::new(), seats: Seats::new(0), ops })
+        let (rank, layers, mut told) = (ops.setup().rank, source.config.layers, Instant::now());
+        let model = Decoder::load(&mut ops, source, |loaded| {
+            if told.elapsed() > PROGRESS_EVERY {
+                tracing::info!("rank {rank} has loaded {loaded} of {layers} layers");
+                told = Instant::now();
+            }
+        })?;
+        let group = source.layout.group;
+        Ok(Self { model, pages: 0, group, seats: Seats::new(0, group), ops })
     }
 
     /// The KV pages that fit, up to what `budget` bytes or one whole context take, whichever is more.
     pub fn capacity(&mut self, budget: usize) -> Result<usize> {
-        let (page_bytes, spare) = (self.model.page_bytes().max(1), self.ops.spare_bytes()?);
+        let (page_bytes, spare) =
+            (self.model.page_bytes(&self.ops).max(1), self.ops.spare_bytes()?);
         ensure!(spare >= page_bytes, "the weights and workspace leave no memory for the KV cache");
         let one_context = self.ops.setup().max_context.div_ceil(PAGE_TOKENS);
         Ok((spare / page_bytes).min(one_context.max(budget / page_bytes)))
+    }
+
+    pub fn interrupt(&self) -> Interrupt {
+        self.ops.interrupt()
     }
 
     pub fn offer(&mut self) -> Result<Vec<u8>> {
@@ -44,21 +62,24 @@ impl<B: Backend> Runner<B> {
 
     /// Starts an epoch, with no sequence seated.
     pub fn open(&mut self, offers: &[Vec<u8>], pages: usize) -> Result<()> {
-        self.cache.clear();
-        self.cache = self.model.new_cache(&mut self.ops, pages)?;
-        self.seats = Seats::new(self.ops.setup().max_slots);
+        if pages != self.pages {
+            self.pages = 0;
+            self.model.attention.allocate_cache(&mut self.ops, pages)?;
+            self.pages = pages;
+        }
+        self.seats = Seats::new(self.ops.setup().max_slots, self.group);
         self.ops.join(offers)
     }
 
     pub fn launch(&mut self, plan: StepPlan) -> Result<Launched<B::Pending>> {
-        let Self { model, cache, seats, ops } = self;
+        let Self { model, seats, ops, .. } = self;
         for (slot, change) in plan.changes {
             seats.apply(ops, slot, change)?;
         }
         let (batch, receipt) = seats.advance(&plan.advances)?;
         let rounds = batch.picks.len().div_ceil(ops.setup().picks_per_round());
         ops.begin(batch)?;
-        ops.stage(Stage::Forward, |ops| model.forward(ops, cache))?;
+        ops.stage(Stage::Forward, |ops| model.forward(ops))?;
         if rounds > 0 {
             ops.stage(Stage::Sample, |ops| {
                 (0..rounds).try_for_each(|round| {

@@ -6,8 +6,14 @@ use lockstep_common::plan::{Advance, Change, SlotOutput};
 use lockstep_common::sampling::Choice;
 use lockstep_kernels::{Backend, Batch, Pick, Span};
 
+use crate::shard::Shard;
+
 /// The lengths of the seated sequences. Their tokens are on the device.
-pub struct Seats(Vec<Option<Seat>>);
+pub struct Seats {
+    seats: Vec<Option<Seat>>,
+    /// This rank's attention group.
+    group: Shard,
+}
 
 #[derive(Clone)]
 struct Seat {
@@ -29,15 +35,15 @@ struct Claim {
 }
 
 impl Seats {
-    pub fn new(slots: usize) -> Self {
-        Self(vec![None; slots])
+    pub fn new(slots: usize, group: Shard) -> Self {
+        Self { seats: vec![None; slots], group }
     }
 
     pub fn apply(&mut self, ops: &mut impl Backend, slot: Slot, change: Change) -> Result<()> {
         let index = slot.index as usize;
         match change {
             Change::Admit(new) => {
-                self.0[index] = Some(Seat {
+                self.seats[index] = Some(Seat {
                     len: new.tokens.len(),
                     computed: new.cached,
                     scored: new.score_from.unwrap_or(new.prompt_len)..new.prompt_len,
@@ -45,9 +51,10 @@ impl Seats {
                 });
                 ops.admit(index, &new.tokens, new.prompt_len, new.sampling)
             }
+            Change::Map { .. } if slot.group(self.group.ranks) != self.group.rank => Ok(()),
             Change::Map { first, pages } => ops.map_pages(index, first, &pages),
             Change::Release => {
-                self.0[index] = None;
+                self.seats[index] = None;
                 Ok(())
             }
         }
@@ -57,7 +64,7 @@ impl Seats {
         let (mut batch, mut claims, mut first_row) = (Batch::default(), Vec::new(), 0);
         for advance in advances {
             let slot = advance.slot.index as usize;
-            let seat = self.0[slot].as_mut().context("a plan advances an empty slot")?;
+            let seat = self.seats[slot].as_mut().context("a plan advances an empty slot")?;
             let (start, end) = (seat.computed, seat.len.min(seat.computed + advance.tokens));
             ensure!(start < end, "a plan advances a slot by nothing");
 
@@ -80,6 +87,10 @@ impl Seats {
             first_row += end - start;
             claims.extend(Some(claim).filter(|claim| claim.scored + claim.sampled > 0));
         }
+        let Shard { rank: own, ranks: groups } = self.group;
+        let first_of =
+            |group| advances.partition_point(|advance| advance.slot.group(groups) < group);
+        batch.own = (groups > 1).then(|| first_of(own)..first_of(own + 1));
         Ok((batch, Receipt(claims)))
     }
 }
