@@ -20,7 +20,7 @@ use super::product::Matrix;
 use crate::Dtype;
 
 /// What NVIDIA recommends for Hopper.
-const WORKSPACE_BYTES: usize = 32 << 20;
+pub const WORKSPACE_BYTES: usize = 32 << 20;
 /// What every operand has, including a rank's place among the gathered logits.
 const ALIGNMENT: u32 = 128;
 /// `CUBLAS_OP_T`.

@@ -6,8 +6,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use cudarc::nvrtc::{result, sys};
+use lockstep_common::VERSION;
 use sha2::{Digest, Sha256};
 
+use super::libraries;
 use crate::Dtype;
 
 macro_rules! sources {
@@ -60,6 +62,36 @@ impl Unit {
             errors().join("; ")
         );
         Ok((program.cubin()?, log.into_owned()))
+    }
+}
+
+/// Machine code for one kind of GPU. It depends on no driver, so it can be made ahead of time.
+pub struct Compiler {
+    architecture: String,
+    cache: Cache,
+}
+
+impl Compiler {
+    /// A `capability` of 9.0 is written 90.
+    pub fn new(capability: u32) -> Result<Self> {
+        let (major, minor) = (capability / 10, capability % 10);
+        ensure!(major >= 8, "the compute capability is {major}.{minor}, and 8.0 is the least");
+        let architecture = format!("sm_{capability}{}", if major == 9 { "a" } else { "" });
+        Ok(Self { cache: Cache::for_user(&architecture), architecture })
+    }
+
+    /// Compiles side by side those that the cache lacks.
+    pub fn cubins(&self, units: &[&Unit]) -> Result<Vec<Vec<u8>>> {
+        let cubin = |unit: &Unit| {
+            self.cache.get_or(&format!("{unit:?}"), || {
+                tracing::debug!("compiling {unit:?}");
+                Ok(unit.compile(&self.architecture)?.0)
+            })
+        };
+        std::thread::scope(|scope| {
+            let jobs: Vec<_> = units.iter().map(|unit| scope.spawn(|| cubin(unit))).collect();
+            jobs.into_iter().map(|job| job.join().expect("compiling does not panic")).collect()
+        })
     }
 }
 
@@ -119,7 +151,13 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn new(folder: Option<PathBuf>, machine: &str) -> Self {
+    /// In the user's cache folder, and for this NVRTC and this release.
+    pub fn for_user(machine: &str) -> Self {
+        let folder = dirs::cache_dir().map(|folder| folder.join("lockstep/kernels"));
+        Self::new(folder, &format!("{:?}", (machine, libraries::nvrtc_version(), VERSION)))
+    }
+
+    fn new(folder: Option<PathBuf>, machine: &str) -> Self {
         let mut scope = Sha256::new_with_prefix(machine);
         SOURCES.iter().for_each(|(_, text)| scope.update(text));
         Self { folder, scope }

@@ -5,11 +5,10 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute};
-use cudarc::driver::{CudaContext, CudaFunction, CudaModule, CudaStream};
+use cudarc::driver::{CudaContext, CudaFunction, CudaModule, CudaStream, result};
 use cudarc::nvrtc::Ptx;
-use lockstep_common::VERSION;
 
-use super::compile::{Cache, Unit};
+use super::compile::{Cache, Compiler, Unit};
 use super::libraries::{self, Version};
 
 /// Everything runs on one stream, in order.
@@ -17,17 +16,29 @@ pub struct Device {
     pub context: Arc<CudaContext>,
     pub stream: Arc<CudaStream>,
     pub multiprocessors: usize,
+    /// The checks that such a GPU has passed with this driver.
     pub cache: Cache,
-    architecture: String,
+    compiler: Compiler,
     /// Whether a kernel may start before the previous one ends. See `await_earlier_kernels`.
     overlaps_launches: bool,
     modules: Mutex<HashMap<Unit, Arc<CudaModule>>>,
 }
 
 impl Device {
-    pub fn open(ordinal: usize) -> Result<Arc<Self>> {
+    fn find(ordinal: usize) -> Result<sys::CUdevice> {
         let count = libraries::driver_count()?;
         ensure!(ordinal < count, "GPU {ordinal} is wanted, but {count} are visible");
+        Ok(result::device::get(ordinal as i32)?)
+    }
+
+    /// Takes no context, which would take a while to make.
+    pub fn memory_bytes(ordinal: usize) -> Result<usize> {
+        // SAFETY: the driver has just named the device.
+        Ok(unsafe { result::device::total_mem(Self::find(ordinal)?) }?)
+    }
+
+    pub fn open(ordinal: usize) -> Result<Arc<Self>> {
+        Self::find(ordinal)?;
         let driver = libraries::check()?;
         let context =
             CudaContext::new(ordinal).with_context(|| format!("cannot open GPU {ordinal}"))?;
@@ -36,39 +47,28 @@ impl Device {
 
         let name = context.name()?;
         let (major, minor) = context.compute_capability()?;
-        ensure!(major >= 8, "{name} has compute capability {major}.{minor}, and 8.0 is the least");
-        let architecture = format!("sm_{major}{minor}{}", if major == 9 { "a" } else { "" });
-        let machine = format!("{:?}", (&name, driver, libraries::nvrtc_version(), VERSION));
-        let folder = dirs::cache_dir().map(|folder| folder.join("lockstep/kernels"));
+        let compiler = Compiler::new((10 * major + minor) as u32).context(name.clone())?;
         let multiprocessors =
             context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         Ok(Arc::new(Self {
             stream: context.new_stream()?,
             context,
             multiprocessors: multiprocessors as usize,
-            cache: Cache::new(folder, &machine),
-            architecture,
+            cache: Cache::for_user(&format!("{name}, CUDA {driver}")),
+            compiler,
             // Older drivers cannot record such launches in a graph.
             overlaps_launches: major >= 9 && driver >= Version(12, 3),
             modules: Mutex::default(),
         }))
     }
 
-    /// Loads `units`, and compiles side by side those that the cache lacks.
+    /// Loads those of `units` that are not loaded yet.
     pub fn load<const N: usize>(self: &Arc<Self>, units: [Unit; N]) -> Result<[Module; N]> {
         let mut modules = self.modules.lock().expect("loading does not panic");
-        let cubin = |unit: &Unit| {
-            self.cache.get_or(&format!("{unit:?}"), || Ok(unit.compile(&self.architecture)?.0))
-        };
-        std::thread::scope(|scope| {
-            let missing = units.iter().filter(|unit| !modules.contains_key(unit));
-            let jobs: Vec<_> = missing.map(|unit| (unit, scope.spawn(|| cubin(unit)))).collect();
-            for (unit, job) in jobs {
-                let cubin = job.join().expect("compiling does not panic")?;
-                modules.insert(unit.clone(), self.context.load_module(Ptx::from_binary(cubin))?);
-            }
-            anyhow::Ok(())
-        })?;
+        let missing: Vec<_> = units.iter().filter(|unit| !modules.contains_key(unit)).collect();
+        for (&unit, cubin) in missing.iter().zip(self.compiler.cubins(&missing)?) {
+            modules.insert(unit.clone(), self.context.load_module(Ptx::from_binary(cubin))?);
+        }
         Ok(units.map(|unit| Module { device: self.clone(), module: modules[&unit].clone() }))
     }
 }

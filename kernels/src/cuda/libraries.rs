@@ -72,6 +72,15 @@ pub fn check() -> Result<Version> {
     Ok(driver)
 }
 
+/// For compiling where there is no driver to compare it with.
+pub fn check_nvrtc() -> Result<()> {
+    let remedy = "install it from the CUDA toolkit that the GPUs' hosts will use (12 or 13), and put \
+                  its libnvrtc.so on LD_LIBRARY_PATH";
+    let found = nvrtc_version().with_context(|| format!("NVRTC is missing: {remedy}"))?;
+    ensure!(found.0 >= OLDEST_MAJOR, "NVRTC is from CUDA {found}: {remedy}");
+    Ok(())
+}
+
 pub fn nvrtc_version() -> Option<Version> {
     let mut version = Version(0, 0);
     // SAFETY: the call is made only if the library loads, and the pointers are to live integers.

@@ -180,10 +180,8 @@ impl Backend for Cuda {
 
     fn spare_bytes(&mut self) -> Result<usize> {
         let (free, total) = self.device.context.mem_get_info()?;
-        // Still to come are graphs and cuBLASLt's kernels, and NCCL's buffers in a group.
-        let to_come = (total / 16).min(1 << 30) * if self.setup.ranks > 1 { 3 } else { 1 };
-        let unused = (total as f64 * (1.0 - self.options.memory_fraction)) as usize;
-        Ok(free.saturating_sub(unused.max(to_come)))
+        let usable = (total as f64 * self.options.memory_fraction) as usize;
+        Ok(usable.saturating_sub(total - free + plan::late_bytes(&self.setup, total)))
     }
 
     fn kv(&mut self, heads: Heads, pages: usize) -> Result<Kv> {

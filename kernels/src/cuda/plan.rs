@@ -1,21 +1,69 @@
 //! What a model will need of a GPU, worked out without one.
+//!
+//! Each part of the backend names its own units and sizes its own buffers. This adds them up.
 
-use anyhow::{Result, bail};
+use std::collections::HashSet;
 
+use anyhow::Result;
+
+use super::compile::{Compiler, Unit};
 use super::device::Device;
-use crate::Survey;
+use super::sampler::Sampler;
+use super::step::Messenger;
+use super::{attention, blas, libraries, product, rows, sampler};
+use crate::{Setup, Survey};
 
 /// All of a GPU's memory.
 pub fn memory_bytes(ordinal: usize) -> Result<usize> {
-    Ok(Device::open(ordinal)?.context.mem_get_info()?.1)
+    Device::memory_bytes(ordinal)
 }
 
-/// Everything on the GPU but weights and KV pages.
-pub fn workspace_bytes(survey: &Survey) -> Result<usize> {
-    Ok(2 * survey.setup.max_rows * survey.operands.iter().chain(&survey.sums).sum::<usize>())
+/// Everything on a GPU of `gpu_bytes` but weights and KV pages.
+pub fn workspace_bytes(survey: &Survey, gpu_bytes: usize) -> usize {
+    // The driver's own memory, the kernels' code, and what allocations are rounded up by.
+    let context = (gpu_bytes / 64).min(3 << 29);
+    context + buffer_bytes(survey) + late_bytes(&survey.setup, gpu_bytes)
+}
+
+/// The room kept for what is allocated after the KV pages: graphs and cuBLASLt's kernels, and in a
+/// group NCCL's buffers.
+pub fn late_bytes(setup: &Setup, gpu_bytes: usize) -> usize {
+    (gpu_bytes / 16).min(1 << 30) * if setup.ranks > 1 { 3 } else { 1 }
+}
+
+/// What loading the model allocates.
+fn buffer_bytes(survey: &Survey) -> usize {
+    let setup = &survey.setup;
+    let rows = |width: usize| setup.max_rows * width * size_of::<u16>();
+    let widest_operand = survey.operands.iter().copied().fold(0, usize::max);
+    let gated = survey.matrices.iter().filter(|matrix| matrix.gated);
+    let parts = [
+        survey.operands.iter().copied().map(rows).sum(),
+        survey.sums.iter().copied().map(rows).sum(),
+        rows(gated.map(|matrix| matrix.outputs).fold(0, usize::max)),
+        setup.picks_per_round() * widest_operand * size_of::<u16>(),
+        setup.max_rows * survey.rotary_pairs * size_of::<[f32; 2]>(),
+        blas::WORKSPACE_BYTES,
+        Messenger::bytes(setup),
+        Sampler::bytes(setup),
+    ];
+    parts.iter().sum()
+}
+
+/// What a rank compiles at start-up, for its model and for the checks against the CPU.
+fn units(survey: &Survey) -> Vec<Unit> {
+    let dtype = survey.setup.dtype;
+    let mut units = vec![rows::unit(dtype), product::unit(dtype), sampler::unit()];
+    if let Some(heads) = survey.heads.filter(|heads| heads.query_width() > 0) {
+        units.extend(attention::units(dtype, heads.dim));
+    }
+    units
 }
 
 /// Fills the cache with the modules that these ranks would load, and says how many those are.
-pub fn compile_ahead(_: &[Survey], _capability: u32) -> Result<usize> {
-    bail!("kernels are compiled only at start-up")
+/// It needs NVRTC and no driver. A `capability` of 9.0 is written 90.
+pub fn compile_ahead(ranks: &[Survey], capability: u32) -> Result<usize> {
+    libraries::check_nvrtc()?;
+    let units: HashSet<_> = ranks.iter().flat_map(units).collect();
+    Ok(Compiler::new(capability)?.cubins(&Vec::from_iter(&units))?.len())
 }

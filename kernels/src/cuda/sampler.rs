@@ -53,9 +53,23 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub fn new(device: &Arc<Device>, setup: Setup, module: &Module) -> Result<Self> {
+    /// The bytes of the logits, scores, peaks and results.
+    fn sizes(setup: &Setup) -> [usize; 4] {
         let (picks, runs) = (setup.picks_per_round(), setup.vocab.div_ceil(RUN_TOKENS));
-        let result_bytes = setup.max_rows * (1 + MAX_TOP_LOGPROBS) * size_of::<Entry>();
+        [
+            setup.ranks * picks * setup.vocab_share() * size_of::<f32>(),
+            picks * runs * RUN_TOKENS * size_of::<f32>(),
+            picks * 2 * runs * PEAK_BYTES,
+            setup.max_rows * (1 + MAX_TOP_LOGPROBS) * size_of::<Entry>(),
+        ]
+    }
+
+    pub fn bytes(setup: &Setup) -> usize {
+        Self::sizes(setup).iter().sum()
+    }
+
+    pub fn new(device: &Arc<Device>, setup: Setup, module: &Module) -> Result<Self> {
+        let [logit_bytes, score_bytes, peak_bytes, result_bytes] = Self::sizes(&setup);
         let idle = channel();
         for _ in 0..=STEPS_IN_FLIGHT {
             idle.0.send(Pinned::new(device, result_bytes)?).expect("the receiver is right here");
@@ -65,12 +79,9 @@ impl Sampler {
             setup,
             survey: module.kernel("survey")?,
             choose: module.kernel("choose")?,
-            logits: Buffer::zeroed(
-                device,
-                setup.ranks * picks * setup.vocab_share() * size_of::<f32>(),
-            )?,
-            scores: Buffer::new(device, picks * runs * RUN_TOKENS * size_of::<f32>())?,
-            peaks: Buffer::new(device, picks * 2 * runs * PEAK_BYTES)?,
+            logits: Buffer::zeroed(device, logit_bytes)?,
+            scores: Buffer::new(device, score_bytes)?,
+            peaks: Buffer::new(device, peak_bytes)?,
             results: Buffer::zeroed(device, result_bytes)?,
             idle,
         })

@@ -73,9 +73,24 @@ pub struct Messenger {
 }
 
 impl Messenger {
-    pub fn new(device: &Arc<Device>, setup: Setup, module: &Module) -> Result<Self> {
+    /// Where a slot's tokens start among its words, and how many words it has.
+    fn seat_layout(setup: &Setup) -> (usize, usize) {
         let tokens_at = words::<Seat>() + setup.max_context.div_ceil(PAGE_TOKENS);
-        let seat_words = (tokens_at + setup.max_context).next_multiple_of(words::<u64>());
+        (tokens_at, (tokens_at + setup.max_context).next_multiple_of(words::<u64>()))
+    }
+
+    /// Of the longest message, apart from its attention.
+    fn message_bytes(setup: &Setup) -> usize {
+        let rows = setup.max_rows * (size_of::<RowRecord>() + size_of::<PickRecord>());
+        size_of::<Header>() + rows + WRITE_ROOM * size_of::<u32>()
+    }
+
+    pub fn bytes(setup: &Setup) -> usize {
+        setup.max_slots * Self::seat_layout(setup).1 * size_of::<u32>() + Self::message_bytes(setup)
+    }
+
+    pub fn new(device: &Arc<Device>, setup: Setup, module: &Module) -> Result<Self> {
+        let (tokens_at, seat_words) = Self::seat_layout(&setup);
         let seats = Buffer::zeroed(device, setup.max_slots * seat_words * size_of::<u32>())?;
         let mut messenger = Self {
             message: Buffer::new(device, 0)?,
@@ -96,9 +111,7 @@ impl Messenger {
 
     /// Makes room for the longest message, given the most that attention adds to it.
     pub fn reserve(&mut self, attention_bytes: usize) -> Result<()> {
-        let rows = self.setup.max_rows * (size_of::<RowRecord>() + size_of::<PickRecord>());
-        let writes = WRITE_ROOM * size_of::<u32>();
-        self.message.reserve(size_of::<Header>() + rows + attention_bytes + writes)
+        self.message.reserve(Self::message_bytes(&self.setup) + attention_bytes)
     }
 
     pub fn admit(

@@ -81,24 +81,24 @@ impl RankPlan {
         Ok(Self { layout, page_bytes: model.page_bytes(&survey), survey })
     }
 
-    fn budget(&self, settings: &Settings, memory: Memory) -> Result<Budget> {
+    fn budget(&self, settings: &Settings, memory: Memory) -> Budget {
         let (usable, workspace) = match memory {
             Memory::Gpu(bytes) => (
                 (bytes as f64 * settings.mem_fraction_static) as usize,
-                cuda::workspace_bytes(&self.survey)?,
+                cuda::workspace_bytes(&self.survey, bytes),
             ),
             Memory::Cpu(bytes) => (bytes, 0),
         };
         let weights = self.survey.weight_bytes;
         let room = usable.saturating_sub(weights + workspace) / self.page_bytes.max(1);
         let pages = room.min(settings.max_total_tokens.unwrap_or(usize::MAX) / PAGE_TOKENS);
-        Ok(Budget {
+        Budget {
             usable,
             weights,
             workspace,
             kv: pages * self.page_bytes,
             tokens: pages * PAGE_TOKENS,
-        })
+        }
     }
 }
 
@@ -111,7 +111,8 @@ pub(crate) fn ensure_fits(
 ) -> Result<()> {
     let (weights, on_gpu) = (Dummy::new(config, settings), matches!(memory, Memory::Gpu(_)));
     let budget = |settings: &Settings, rank| {
-        RankPlan::new(config, settings, rank, &weights, on_gpu)?.budget(settings, memory)
+        let plan = RankPlan::new(config, settings, rank, &weights, on_gpu);
+        plan.map(|plan| plan.budget(settings, memory))
     };
     let Budget { usable, weights, workspace, tokens: 0, .. } = budget(settings, rank)? else {
         return Ok(());
@@ -156,7 +157,7 @@ pub fn describe(config: &ModelConfig, settings: &Settings, gpu_bytes: usize) -> 
     let (weights, mut pool) = (Dummy::new(config, settings), usize::MAX);
     for rank in 0..settings.tp_size {
         let plan = RankPlan::new(config, settings, rank, &weights, true)?;
-        let budget = plan.budget(settings, memory)?;
+        let budget = plan.budget(settings, memory);
         let heads = match config.attention {
             Attention::Grouped(model) => plan.layout.heads(&model).queries,
             Attention::Latent(model) => plan.layout.attention_units(model.heads, model.value),

@@ -152,7 +152,7 @@ fn capacity_grows_with_attention_groups_and_an_fp8_cache() {
         let settings = settings(flags);
         let plan =
             RankPlan::new(&config, &settings, 0, &Dummy::new(&config, &settings), true).unwrap();
-        (plan.budget(&settings, Memory::Gpu(H100)).unwrap().tokens * settings.dp_size) as f64
+        (plan.budget(&settings, Memory::Gpu(H100)).tokens * settings.dp_size) as f64
     };
     let plain = tokens("--tp 16");
     assert!(plain > 163_840.0, "one whole context does not fit in {plain} tokens");
