@@ -1,15 +1,16 @@
 //! The thin loop that feeds the scheduler: requests from the routes, and news of the ranks.
 
 use std::collections::{BTreeMap, HashMap};
+use std::pin::pin;
 use std::time::Instant;
 
 use anyhow::Result;
 use lockstep_common::ids::{Epoch, PAGE_TOKENS};
 use lockstep_common::settings::Settings;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 
 use crate::cluster::{Cluster, Report, sleep_until};
-use crate::handle::{Command, Inbox, RequestId, State};
+use crate::handle::{Client, Command, Inbox, RequestId, SHUTTING_DOWN, State};
 use crate::request::{Finish, Limits, Update};
 use crate::scheduler::{Capacity, Policy, Scheduler, Updates};
 
@@ -19,18 +20,22 @@ struct Engine<'a> {
     settings: &'a Settings,
     limits: Limits,
     scheduler: Scheduler,
-    clients: HashMap<RequestId, mpsc::UnboundedSender<Update>>,
+    clients: HashMap<RequestId, Client>,
     state: watch::Sender<State>,
     /// When the ranks were lost, for as long as requests wait for them.
     lost_at: Option<Instant>,
+    /// Once the router is told to stop, when the requests that it has must be done.
+    drained_by: Option<Instant>,
 }
 
-/// Serves until the routes are gone, or fails if the cluster cannot start. `limits` are the model's.
+/// Serves until `stop`, and then finishes the requests that it has. Fails if the cluster cannot
+/// start. `limits` are the model's.
 pub async fn run(
     cluster: &mut Cluster,
     inbox: Inbox,
     settings: &Settings,
     limits: Limits,
+    stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let Inbox { mut commands, state } = inbox;
     let scheduler = Scheduler::new(Policy {
@@ -39,10 +44,11 @@ pub async fn run(
         prefix_cache: !settings.disable_radix_cache,
         conservativeness: settings.schedule_conservativeness as f32,
     });
+    let clients = HashMap::new();
     let mut engine =
-        Engine { settings, limits, scheduler, clients: HashMap::new(), state, lost_at: None };
-    let mut arrived = Vec::new();
-    loop {
+        Engine { settings, limits, scheduler, clients, state, lost_at: None, drained_by: None };
+    let (mut arrived, mut stop) = (Vec::new(), pin!(stop));
+    while engine.drained_by.is_none() || !engine.clients.is_empty() {
         tokio::select! {
             report = cluster.next_report() => engine.hear(report?),
             // All at once, so that requests which arrive together share a step.
@@ -51,26 +57,35 @@ pub async fn run(
                 _ => arrived.drain(..).for_each(|command| engine.obey(command)),
             },
             () = sleep_until(engine.lost_at.map(|at| at + settings.recovery_timeout)) => engine.give_up(),
+            () = &mut stop, if engine.drained_by.is_none() => {
+                engine.drain();
+                cluster.announce_drain();
+            }
+            () = sleep_until(engine.drained_by) => {
+                tracing::warn!("--drain-timeout cuts {} requests short", engine.clients.len());
+                break;
+            }
         }
         while let Some(plan) = engine.scheduler.next_plan() {
             cluster.send(plan);
         }
     }
+    Ok(())
 }
 
 impl Engine<'_> {
     fn obey(&mut self, command: Command) {
         match command {
             // The state can change between a route's look at it and this.
-            Command::Submit { id, request, updates } => match self.state.borrow().limits() {
+            Command::Submit { id, request, client } => match self.state.borrow().limits() {
                 Ok(limits) if request.prompt.len() + request.max_new_tokens <= limits.context => {
-                    self.clients.insert(id, updates);
+                    self.clients.insert(id, client);
                     self.scheduler.submit(id, request);
                 }
                 refusal => {
                     let cause = refusal.err().unwrap_or("the context has just been lowered");
                     let finish = Some(Finish::Unavailable(cause.into()));
-                    let _ = updates.send(Update { finish, ..Update::default() });
+                    client.finish(Update { finish, ..Update::default() });
                 }
             },
             Command::Cancel(id) => {
@@ -87,7 +102,7 @@ impl Engine<'_> {
             Report::Lost(cause) => {
                 tracing::warn!("{cause}, with {} in flight; recovering", self.in_flight());
                 self.lost_at = Some(Instant::now());
-                self.state.send_replace(State::Recovering(self.limits));
+                self.publish(State::Recovering(self.limits));
                 self.scheduler.close()
             }
         };
@@ -105,7 +120,7 @@ impl Engine<'_> {
             Some(at) => tracing::info!("recovered after {:.1?}", at.elapsed()),
             None => tracing::info!("ready, with a context of {context} tokens and KV for {pools}"),
         }
-        self.state.send_replace(State::Serving(self.limits));
+        self.publish(State::Serving(self.limits));
         self.scheduler
             .open(epoch, Capacity { pages, step_tokens: self.settings.step_tokens(on_gpu) })
     }
@@ -114,9 +129,22 @@ impl Engine<'_> {
     fn give_up(&mut self) {
         tracing::error!("{RANKS_LOST}");
         self.lost_at = None;
-        self.state.send_replace(State::Unavailable(RANKS_LOST));
+        self.publish(State::Unavailable(RANKS_LOST));
         let updates = self.scheduler.give_up(&Finish::Unavailable(RANKS_LOST.into()));
         self.deliver(updates);
+    }
+
+    fn drain(&mut self) {
+        tracing::info!("stopping once {} requests have finished", self.clients.len());
+        self.publish(State::Unavailable(SHUTTING_DOWN));
+        self.drained_by = Some(Instant::now() + self.settings.drain_timeout);
+    }
+
+    /// Nothing that the ranks do opens the routes again during a drain.
+    fn publish(&self, state: State) {
+        if self.drained_by.is_none() {
+            self.state.send_replace(state);
+        }
     }
 
     fn in_flight(&self) -> String {
@@ -133,11 +161,9 @@ impl Engine<'_> {
 
     fn deliver(&mut self, updates: Updates) {
         for (id, update) in updates {
-            let finished = update.finish.is_some();
-            // A client that has gone has also sent a cancel.
-            let _ = self.clients[&id].send(update);
-            if finished {
-                self.clients.remove(&id);
+            match update.finish {
+                None => self.clients[&id].send(update),
+                Some(_) => self.clients.remove(&id).expect("it finishes once").finish(update),
             }
         }
     }

@@ -1,22 +1,54 @@
 //! How routes reach the engine, which runs the scheduler on a task of its own.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
 
 use futures::Stream;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
 use crate::request::{Finish, Limits, Request, Update};
+
+pub const SHUTTING_DOWN: &str = "the server is shutting down";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RequestId(pub u64);
 
-/// The channels need no bound of their own: a connection has a bounded number of requests, and a
-/// request a bounded number of updates.
+/// The channels need no bound of their own: every request holds a place, and has a bounded number
+/// of updates.
 pub enum Command {
-    Submit { id: RequestId, request: Request, updates: mpsc::UnboundedSender<Update> },
+    Submit { id: RequestId, request: Request, client: Client },
     Cancel(RequestId),
+}
+
+/// The engine's end of a [`Generation`]. It holds the request's place, so a client that is slow to
+/// read a finished request keeps nobody out.
+pub struct Client {
+    updates: mpsc::UnboundedSender<Update>,
+    place: OwnedSemaphorePermit,
+}
+
+impl Client {
+    /// A client that has gone has also sent a cancel.
+    pub fn send(&self, update: Update) {
+        let _ = self.updates.send(update);
+    }
+
+    /// Frees the place first, so that the client's next request finds it.
+    pub fn finish(self, update: Update) {
+        drop(self.place);
+        let _ = self.updates.send(update);
+    }
+}
+
+/// Why a call's requests were not taken.
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("the queue is full (--max-queued-requests)")]
+    Full,
+    #[error("this server holds at most {0} samples at once (--max-queued-requests)")]
+    NeverFits(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,14 +80,22 @@ pub struct EngineHandle {
     commands: mpsc::UnboundedSender<Command>,
     state: watch::Receiver<State>,
     next_id: AtomicU64,
+    capacity: usize,
+    places: Arc<Semaphore>,
 }
 
 impl EngineHandle {
-    pub fn new() -> (Self, Inbox) {
+    /// The engine holds at most `capacity` requests, running or waiting.
+    pub fn new(capacity: usize) -> (Self, Inbox) {
         let (command_sender, commands) = mpsc::unbounded_channel();
         let (state, state_receiver) = watch::channel(State::Unavailable("the model is not ready"));
-        let handle =
-            Self { commands: command_sender, state: state_receiver, next_id: AtomicU64::new(0) };
+        let handle = Self {
+            commands: command_sender,
+            state: state_receiver,
+            next_id: AtomicU64::new(0),
+            capacity,
+            places: Arc::new(Semaphore::new(capacity)),
+        };
         (handle, Inbox { commands, state })
     }
 
@@ -63,11 +103,23 @@ impl EngineHandle {
         *self.state.borrow()
     }
 
-    pub fn submit(&self, request: Request) -> Generation {
+    /// Takes all of a call's requests, or none.
+    pub fn submit(&self, requests: Vec<Request>) -> Result<Vec<Generation>, Refusal> {
+        if requests.len() > self.capacity {
+            return Err(Refusal::NeverFits(self.capacity));
+        }
+        let places = self.places.clone().try_acquire_many_owned(requests.len() as u32);
+        let mut places = places.map_err(|_| Refusal::Full)?;
+        let places = std::iter::from_fn(|| places.split(1));
+        Ok(requests.into_iter().zip(places).map(|(one, place)| self.start(one, place)).collect())
+    }
+
+    fn start(&self, request: Request, place: OwnedSemaphorePermit) -> Generation {
         let id = RequestId(self.next_id.fetch_add(1, Ordering::Relaxed));
         let (sender, updates) = mpsc::unbounded_channel();
-        // If the engine is gone, so is `sender`, and the generation reports that.
-        let _ = self.commands.send(Command::Submit { id, request, updates: sender });
+        let client = Client { updates: sender, place };
+        // If the engine is gone, so is `client`, and the generation reports that.
+        let _ = self.commands.send(Command::Submit { id, request, client });
         Generation { id, updates, commands: self.commands.clone(), finished: false }
     }
 }
@@ -88,7 +140,7 @@ impl Stream for Generation {
             return Poll::Ready(None);
         }
         let update = std::task::ready!(self.updates.poll_recv(context)).unwrap_or_else(|| Update {
-            finish: Some(Finish::Unavailable("the server is shutting down".into())),
+            finish: Some(Finish::Unavailable(SHUTTING_DOWN.into())),
             ..Update::default()
         });
         self.finished = update.finish.is_some();

@@ -3,11 +3,13 @@
 mod tools;
 
 use std::collections::HashMap;
+use std::pin::pin;
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
-use axum::serve::ListenerExt;
+use anyhow::{Result, bail, ensure};
 use clap::Parser;
+use futures::FutureExt;
 use lockstep_common::files::{ModelFiles, Need};
 use lockstep_common::model::ModelConfig;
 use lockstep_common::settings::{self, NodeSettings, Parsed, Settings};
@@ -18,10 +20,13 @@ use lockstep_router::request::Limits;
 use lockstep_router::text::Text;
 use lockstep_router::{api, engine};
 use lockstep_worker::Node;
-use tokio::net::TcpListener;
+use tokio::sync::oneshot;
 
 /// Settings that may differ when the same command runs on every node.
 const PER_NODE: [&str; 5] = ["model_path", "host", "port", "dist_init_addr", "log_level"];
+
+/// After a drain, how long clients have to read what is left of their replies.
+const LAST_READS: Duration = Duration::from_secs(5);
 
 /// Serves a language model over HTTP, on this machine or across several.
 #[derive(Parser)]
@@ -50,6 +55,12 @@ async fn run() -> Result<()> {
     let Parsed { settings: Flags { settings, node_rank, local }, given } =
         settings::parse(std::env::args_os())?;
     telemetry::init(settings.log_level);
+    ensure!(
+        node_rank.is_none()
+            || settings.cluster_tls_cert.is_none()
+            || local.cluster_tls_ca.is_some(),
+        "--node-rank with --cluster-tls-cert needs --cluster-tls-ca"
+    );
     let node = Node {
         node_rank: node_rank.unwrap_or(0),
         router: settings.dist_init_addr.clone().unwrap_or_default(),
@@ -70,13 +81,12 @@ async fn serve(settings: &Settings, own_node: Option<Node>) -> Result<()> {
     let files = ModelFiles::locate(&settings.model_path, Need::Description).await?;
     let model = ModelConfig::read(&files)?;
     let limits = Limits { vocab: model.vocab, context: model.context(settings.context_length)? };
-    let listener = TcpListener::bind((&*settings.host, settings.port)).await;
-    let listener = listener
-        .with_context(|| format!("cannot listen on {}:{}", settings.host, settings.port))?;
+    let listener = api::listen(&settings.host, settings.port).await?;
     let mut cluster = Cluster::start(settings, &files, &model).await?;
-    let (handle, inbox) = EngineHandle::new();
+    let (handle, inbox) =
+        EngineHandle::new(settings.max_running_requests + settings.max_queued_requests);
 
-    let (router, token) = (cluster.address.to_string(), cluster.token.clone());
+    let (router, token) = (cluster.address.clone(), cluster.token.clone());
     let ranks = async {
         let Some(node) = own_node else {
             tracing::info!("waiting for workers at {router}");
@@ -84,23 +94,37 @@ async fn serve(settings: &Settings, own_node: Option<Node>) -> Result<()> {
         };
         Node { router, token, ..node }.supervise().await
     };
+    let (close, closed) = oneshot::channel();
     // The tokenizer loads while the ranks do.
-    let http = async {
+    let mut http = pin!(async {
         let text = tokio::task::spawn_blocking(move || Text::load(&files, &model)).await??;
-        tracing::info!("listening on http://{}", listener.local_addr()?);
-        let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
-        Ok(axum::serve(listener, api::routes(handle, text, settings)).await?)
-    };
+        api::serve(listener, api::routes(handle, text, settings), closed.map(drop)).await
+    });
+    let (stop, mut hurry) = (telemetry::stop_signal()?, pin!(second_signal()));
     let outcome = tokio::select! {
         biased;
-        outcome = http => outcome,
+        // Workers are not dismissed for this, and wait for the next router.
+        outcome = &mut hurry => return outcome,
+        outcome = &mut http => outcome,
         outcome = ranks => outcome,
-        outcome = engine::run(&mut cluster, inbox, settings, limits) => outcome,
+        outcome = engine::run(&mut cluster, inbox, settings, limits, stop) => outcome,
     };
     if let Err(error) = &outcome {
         cluster.dismiss(&telemetry::one_line(error)).await;
+        return outcome;
     }
-    outcome
+    let _ = close.send(());
+    tokio::select! {
+        outcome = hurry => outcome,
+        outcome = tokio::time::timeout(LAST_READS, http) => outcome.unwrap_or(Ok(())),
+    }
+}
+
+/// The first signal starts a drain, which this one cuts short.
+async fn second_signal() -> Result<()> {
+    telemetry::stop_signal()?.await;
+    telemetry::stop_signal()?.await;
+    bail!("stopped by a second signal, before the drain had ended")
 }
 
 /// The settings that were given here and that the whole cluster shares, as JSON by name.

@@ -62,11 +62,17 @@ fn parse_from<T: Parser>(
 /// Each setting's flag, or none for a switch that is off.
 fn read_file(command: &Command, path: &Path) -> Result<BTreeMap<String, Option<String>>> {
     let text = read_text(path)?;
-    let entries: Option<BTreeMap<String, Value>> = match path.extension().and_then(|e| e.to_str()) {
-        Some("toml") => Some(Toml::from_str(&text)?),
+    // No complaint may quote the file, which can hold the API key.
+    let document: Value = match path.extension().and_then(|e| e.to_str()) {
+        Some("toml") => Toml::from_str(&text).map_err(|error| {
+            let before = &text[..error.span().map_or(0, |span| span.start)];
+            anyhow!("line {}: {}", before.split('\n').count(), error.message())
+        })?,
         Some("yaml" | "yml") => Yaml::from_str(&text)?,
         _ => bail!("the name of a settings file must end in .toml, .yaml or .yml"),
     };
+    let entries: Option<BTreeMap<String, Value>> =
+        serde_json::from_value(document).ok().context("expected settings by name")?;
     let entry = |(key, value): (String, Value)| {
         let Some(arg) = find(command, &key) else {
             let likeness = |name: &&str| (strsim::jaro(&key, name) * 1e3) as u32;
@@ -149,6 +155,26 @@ mod tests {
         assert_eq!((settings.nnodes, settings.tp_size, settings.port), (2, 4, 3));
         assert_eq!((&*settings.model_path, settings.mem_fraction_static), ("m", 0.5));
         assert!(!settings.disable_radix_cache);
+    }
+
+    #[test]
+    fn the_api_key_is_never_shown_or_shared() {
+        let settings = parse(("a.toml", "model = 'm'"), &[], &["--api-key", "-hush"]).unwrap();
+        assert_eq!(settings.api_key.as_ref().unwrap().0, "-hush");
+        let mut texts = vec![format!("{settings:?}"), serde_json::to_string(&settings).unwrap()];
+        for (file, flags) in [
+            (("a.toml", "api_key = hush"), &[][..]),
+            (("a.toml", "apikey = 'hush'"), &[]),
+            (("a.yaml", "api_key:hush"), &[]),
+            (("a.yaml", "api_key: 'hush"), &[]),
+            (("a.toml", "model = 'm'"), &["--apikey=hush"]),
+            (("a.toml", "model = 'm'"), &["--api-key", "hush now"]),
+            (("a.toml", "api_key = 'hush'"), &["--tp", "0"]),
+        ] {
+            let error = parse(file, &[], flags).and_then(|settings| settings.check()).unwrap_err();
+            texts.push(format!("{error:#}"));
+        }
+        assert_eq!(texts.iter().find(|text| text.contains("hush")), None);
     }
 
     #[test]

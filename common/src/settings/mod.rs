@@ -2,6 +2,7 @@
 
 mod layers;
 
+use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -17,6 +18,22 @@ pub const TOKEN_VARIABLE: &str = "LOCKSTEP_CLUSTER_TOKEN";
 
 pub fn cluster_token() -> Option<String> {
     std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.is_empty())
+}
+
+/// Text that no log or error may show.
+#[derive(Clone, PartialEq)]
+pub struct Secret(pub String);
+
+impl From<String> for Secret {
+    fn from(text: String) -> Self {
+        Self(text)
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("(secret)")
+    }
 }
 
 /// What the router decides for the whole cluster. Ranks get a copy, so nodes cannot disagree.
@@ -37,6 +54,11 @@ pub struct Settings {
     /// The port that HTTP listens on
     #[arg(long, default_value_t = 30000)]
     pub port: u16,
+
+    /// The bearer token for all routes but the probes and /metrics; LOCKSTEP_API_KEY hides it from ps
+    #[arg(long, allow_hyphen_values = true)]
+    #[serde(skip)]
+    pub api_key: Option<Secret>,
 
     /// Where the model runs; auto takes CUDA where there is a GPU
     #[arg(long, value_enum, default_value_t = Device::Auto)]
@@ -78,9 +100,27 @@ pub struct Settings {
     #[arg(long, visible_alias = "nccl-init-addr")]
     pub dist_init_addr: Option<String>,
 
+    /// A PEM certificate chain for the host of --dist-init-addr, which puts that link under TLS
+    #[arg(long, requires_all = ["cluster_tls_key", "dist_init_addr"])]
+    #[serde(skip)]
+    pub cluster_tls_cert: Option<PathBuf>,
+
+    /// The PEM private key of --cluster-tls-cert
+    #[arg(long, requires = "cluster_tls_cert")]
+    #[serde(skip)]
+    pub cluster_tls_key: Option<PathBuf>,
+
     /// The most tokens in a prompt plus its output [default: the model's]
     #[arg(long, value_parser = positive)]
     pub context_length: Option<usize>,
+
+    /// Cuts a prompt or a length limit down to the context, instead of refusing the request
+    #[arg(long)]
+    pub allow_auto_truncate: bool,
+
+    /// The most tokens that any request generates, whatever it asks for [default: the context]
+    #[arg(long, value_parser = positive)]
+    pub max_output_tokens: Option<usize>,
 
     /// The share of a GPU's memory that Lockstep fills with weights, workspace and KV
     #[arg(long, default_value_t = 0.9, value_parser = fraction)]
@@ -93,6 +133,10 @@ pub struct Settings {
     /// Requests that run at once
     #[arg(long, default_value_t = 256, value_parser = positive)]
     pub max_running_requests: usize,
+
+    /// Requests that are taken beyond --max-running-requests; more get a 503
+    #[arg(long, default_value_t = 4096, value_parser = positive)]
+    pub max_queued_requests: usize,
 
     /// Tokens in one step; longer prompts are split [default: 8192 on a GPU, 512 on CPU]
     #[arg(long, value_parser = positive)]
@@ -109,6 +153,10 @@ pub struct Settings {
     /// Seconds for which requests wait for lost ranks to come back
     #[arg(long, default_value = "900", value_parser = seconds)]
     pub recovery_timeout: Duration,
+
+    /// Seconds for which requests may go on after SIGTERM
+    #[arg(long, default_value = "120", value_parser = seconds)]
+    pub drain_timeout: Duration,
 
     /// Computes every prompt afresh instead of reusing cached prefixes
     #[arg(long)]
@@ -151,6 +199,12 @@ impl Settings {
             self.max_total_tokens.is_none_or(|tokens| tokens >= PAGE_TOKENS),
             "--max-total-tokens must be at least one page, {PAGE_TOKENS}"
         );
+        let fits_a_header =
+            |key: &str| !key.is_empty() && key.bytes().all(|b| b.is_ascii_graphic());
+        ensure!(
+            self.api_key.as_ref().is_none_or(|key| fits_a_header(&key.0)),
+            "--api-key must be one or more ASCII characters, with no space or line break"
+        );
         Ok(())
     }
 }
@@ -170,6 +224,10 @@ pub struct NodeSettings {
     /// reaches the router from]
     #[arg(long)]
     pub advertise_addr: Option<std::net::IpAddr>,
+
+    /// The PEM certificate of the authority that signed the router's --cluster-tls-cert
+    #[arg(long)]
+    pub cluster_tls_ca: Option<PathBuf>,
 
     /// A TOML or YAML file of settings
     #[arg(long)]

@@ -56,7 +56,7 @@ impl Route for Chat {
         if top > 0 && !logprobs {
             return Err(ApiError::invalid("top_logprobs", "this needs logprobs to be true"));
         }
-        let prompt = read_prompt(&mut fields, &job.text)?;
+        let prompt = read_prompt(&mut fields, job)?;
         job.add(&prompt, &options, Scoring { top, top_field: "top_logprobs", prompt_from: None })?;
         let envelope = Envelope::read(&mut fields, job, served_model, "chatcmpl")?;
         Ok(Self { text: job.text.clone(), envelope, logprobs, opened: vec![false; options.n] })
@@ -95,7 +95,7 @@ impl Route for Chat {
     }
 }
 
-fn read_prompt(fields: &mut Fields, text: &Text) -> Result<Prompt> {
+fn read_prompt(fields: &mut Fields, job: &Job) -> Result<Prompt> {
     let field = fields.require("messages")?;
     let messages = field.items(MAX_MESSAGES)?;
     if !field.is_list() || messages.is_empty() {
@@ -106,8 +106,8 @@ fn read_prompt(fields: &mut Fields, text: &Text) -> Result<Prompt> {
     if let Some(wanted) = fields.read::<bool>("add_generation_prompt")? {
         variables.insert("add_generation_prompt".into(), wanted.into());
     }
-    let tokens = text.chat_prompt(messages, variables).map_err(|error| field.invalid(error))?;
-    Ok(Prompt { tokens, field: field.path })
+    let tokens = job.text.chat_prompt(messages, variables).map_err(|error| field.invalid(error))?;
+    Ok(job.prompt_of(tokens, &field))
 }
 
 /// Templates get the content as one string, and other keys as they came. Clients send nulls for

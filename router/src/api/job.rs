@@ -10,7 +10,7 @@ use super::error::{ApiError, Result};
 use super::fields::Field;
 use super::options::{Length, Options};
 use super::output::{Decoding, Delta, Output};
-use crate::handle::EngineHandle;
+use crate::handle::{EngineHandle, Refusal};
 use crate::request::{Draft, Limits, Request};
 use crate::text::Text;
 
@@ -35,9 +35,18 @@ pub struct Scoring {
     pub prompt_from: Option<usize>,
 }
 
+/// What the server cuts short without complaint.
+#[derive(Clone, Copy)]
+pub struct Trimming {
+    /// Whether prompts and the clients' own limits give way to the context.
+    pub to_context: bool,
+    pub max_output: usize,
+}
+
 pub struct Job {
     pub text: Arc<Text>,
     limits: Limits,
+    trimming: Trimming,
     samples: Vec<(Request, Decoding)>,
     weight: usize,
     /// Each prompt counts once, however many samples it has.
@@ -50,8 +59,8 @@ pub fn batch<'a>(field: &Field<'a>) -> Result<Vec<Field<'a>>> {
 }
 
 impl Job {
-    pub fn new(text: Arc<Text>, limits: Limits) -> Self {
-        Self { text, limits, samples: Vec::new(), weight: 0, prompt_tokens: 0 }
+    pub fn new(text: Arc<Text>, limits: Limits, trimming: Trimming) -> Self {
+        Self { text, limits, trimming, samples: Vec::new(), weight: 0, prompt_tokens: 0 }
     }
 
     /// Reads a prompt that is a string or a list of token ids.
@@ -62,7 +71,15 @@ impl Job {
             let tokens = self.text.vocabulary.encode(&field.parse::<String>()?, true);
             tokens.map_err(|error| field.invalid(error))?
         };
-        Ok(Prompt { tokens, field: field.path.clone() })
+        Ok(self.prompt_of(tokens, field))
+    }
+
+    /// A prompt that is trimmed keeps its start, and leaves room for one token.
+    pub fn prompt_of(&self, mut tokens: Vec<Token>, field: &Field) -> Prompt {
+        if self.trimming.to_context {
+            tokens.truncate(self.limits.context - 1);
+        }
+        Prompt { tokens, field: field.path.clone() }
     }
 
     /// Adds a prompt's `n` samples. Samples are numbered in the order in which they are added.
@@ -99,14 +116,15 @@ impl Job {
 
     fn draft(&self, prompt: &[Token], options: &Options, scoring: Scoring) -> Draft {
         let eos_tokens = if options.ignore_eos { &[][..] } else { &self.text.eos_tokens };
+        let length = match options.length {
+            Length::Asked(tokens, _) if !self.trimming.to_context => tokens,
+            Length::Asked(tokens, _) | Length::UpTo(tokens) => {
+                tokens.min(self.limits.context.saturating_sub(prompt.len()))
+            }
+        };
         Draft {
             prompt: prompt.to_vec(),
-            max_new_tokens: match options.length {
-                Length::Asked(tokens, _) => tokens,
-                Length::UpTo(tokens) => {
-                    tokens.min(self.limits.context.saturating_sub(prompt.len()))
-                }
-            },
+            max_new_tokens: length.min(self.trimming.max_output),
             stop_tokens: [eos_tokens, &options.stop_tokens].concat(),
             sampling: options.sampling,
             top_logprobs: scoring.top,
@@ -138,11 +156,16 @@ impl Job {
     pub fn start(
         self,
         engine: &EngineHandle,
-    ) -> impl Stream<Item = Result<(usize, Delta)>> + use<> {
-        let start = |(index, (request, decoding))| {
-            let output = Output::new(engine.submit(request), self.text.clone(), decoding);
+    ) -> Result<impl Stream<Item = Result<(usize, Delta)>> + use<>> {
+        let (requests, decodings): (_, Vec<_>) = self.samples.into_iter().unzip();
+        let generations = engine.submit(requests).map_err(|refusal| match refusal {
+            Refusal::Full => ApiError::unavailable(refusal),
+            Refusal::NeverFits(_) => ApiError::invalid("n", refusal),
+        })?;
+        let start = |(index, (generation, decoding))| {
+            let output = Output::new(generation, self.text.clone(), decoding);
             output.map(move |delta| Ok((index, delta?)))
         };
-        stream::select_all(self.samples.into_iter().enumerate().map(start))
+        Ok(stream::select_all(generations.into_iter().zip(decodings).enumerate().map(start)))
     }
 }

@@ -1,9 +1,11 @@
 //! The HTTP routes. They know the engine only through its handle.
 //!
-//! A call's `fields` are read by its route (`generate`, `completions` or `chat`) into a `job` of
-//! checked requests. Each request's tokens become text in `output`, and `reply` sends that in the
-//! route's shape.
+//! A call comes in by a `socket`, passes `access`, and has its `body` read. Its `fields` are read by
+//! its route (`generate`, `completions` or `chat`) into a `job` of checked requests. Each request's
+//! tokens become text in `output`, and `reply` sends that in the route's shape.
 
+mod access;
+mod body;
 mod chat;
 mod completions;
 mod error;
@@ -14,37 +16,37 @@ mod openai;
 mod options;
 mod output;
 mod reply;
+mod socket;
 
 use std::num::NonZero;
 use std::sync::Arc;
 
-use axum::body::Bytes;
-use axum::extract::rejection::BytesRejection;
-use axum::extract::{DefaultBodyLimit, State};
-use axum::http::header::CONTENT_TYPE;
-use axum::http::{HeaderMap, Method, StatusCode, Uri};
+use axum::extract::{Request, State};
+use axum::http::{Method, StatusCode, Uri};
 use axum::response::Response;
 use axum::routing::{get, post};
-use axum::{Json, Router};
+use axum::{Json, Router, middleware};
 use lockstep_common::settings::Settings;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
+use self::body::Intake;
 use self::error::{ApiError, Result};
 use self::fields::Fields;
-use self::job::Job;
+use self::job::{Job, Trimming};
 use self::reply::Route;
+pub use self::socket::{listen, serve};
 use crate::handle::{self, EngineHandle};
 use crate::request::Limits;
 use crate::text::Text;
-
-const MAX_BODY_BYTES: usize = 16 << 20;
 
 struct App {
     engine: EngineHandle,
     text: Arc<Text>,
     served_model: String,
     created: i64,
+    trimming: Trimming,
+    intake: Intake,
     /// A permit for each thread that may do blocking work.
     pool: Arc<Semaphore>,
 }
@@ -56,6 +58,11 @@ pub fn routes(engine: EngineHandle, text: Text, settings: &Settings) -> Router {
         text: Arc::new(text),
         served_model: settings.served_model_name.as_ref().unwrap_or(&settings.model_path).clone(),
         created: jiff::Timestamp::now().as_second(),
+        trimming: Trimming {
+            to_context: settings.allow_auto_truncate,
+            max_output: settings.max_output_tokens.unwrap_or(usize::MAX),
+        },
+        intake: Intake::new(),
         // At least two, so that one huge prompt does not hold up every other.
         pool: Arc::new(Semaphore::new(cores.clamp(2, 16))),
     };
@@ -73,7 +80,7 @@ pub fn routes(engine: EngineHandle, text: Text, settings: &Settings) -> Router {
         .route("/live", get(async || ()))
         .fallback(refuse(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .layer(middleware::from_fn_with_state(Arc::new(settings.api_key.clone()), access::guard))
         .with_state(Arc::new(app))
 }
 
@@ -99,13 +106,9 @@ impl App {
 
 /// When a client disconnects, this future or the stream that it returned is dropped, and with it
 /// the call's requests.
-async fn answer<R: Route>(
-    State(app): State<Arc<App>>,
-    headers: HeaderMap,
-    body: Result<Bytes, BytesRejection>,
-) -> Result<Response> {
-    let body = json_body(&headers, body)?;
-    let mut job = Job::new(app.text.clone(), app.limits()?);
+async fn answer<R: Route>(State(app): State<Arc<App>>, call: Request) -> Result<Response> {
+    let body = app.intake.read(call).await?;
+    let mut job = Job::new(app.text.clone(), app.limits()?, app.trimming);
     let served_model = app.served_model.clone();
     let read = app.blocking(move || {
         let mut fields = Fields::parse(&body)?;
@@ -114,26 +117,12 @@ async fn answer<R: Route>(
     });
     let (streamed, route, job) = read.await?;
     let samples = job.samples();
-    let deltas = job.start(&app.engine);
+    let deltas = job.start(&app.engine)?;
     if streamed {
         return reply::stream(route, deltas).await;
     }
     let outputs = reply::gather(deltas, samples).await?;
     app.blocking(move || Ok(route.collect(outputs))).await
-}
-
-fn json_body(headers: &HeaderMap, body: Result<Bytes, BytesRejection>) -> Result<Bytes> {
-    let body = body.map_err(|rejection| match rejection.status() {
-        status @ StatusCode::PAYLOAD_TOO_LARGE => {
-            ApiError::new(status, format_args!("the body is over {MAX_BODY_BYTES} bytes"))
-        }
-        status => ApiError::new(status, rejection.body_text()),
-    })?;
-    let kind = headers.get(CONTENT_TYPE).map(|kind| kind.as_bytes().to_ascii_lowercase());
-    if kind.is_some_and(|kind| !kind.starts_with(b"application/json")) {
-        return Err(ApiError::invalid("Content-Type", "expected application/json"));
-    }
-    Ok(body)
 }
 
 async fn health(State(app): State<Arc<App>>) -> Result<()> {

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use lockstep_common::ids::{Epoch, PAGE_TOKENS};
 use lockstep_common::plan::{StepPlan, StepResult};
 use lockstep_common::settings::Settings;
@@ -24,6 +24,9 @@ const GRACE: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
 
 /// A worker is dismissed when one of its ranks ends this often in a row before it has loaded.
 const FALSE_STARTS: usize = 3;
+
+/// A rank is replaced when it fails to join the others this often in a row.
+const FAILED_JOINS: usize = 3;
 
 /// What the engine needs to hear.
 pub enum Report {
@@ -53,6 +56,8 @@ pub struct Group {
     watchdog: Duration,
     /// The pool never grows, so ranks that survive an epoch can keep theirs.
     pages: usize,
+    /// That of the first offer. Ranks on different kinds of device cannot form a group.
+    device: Option<String>,
     epoch: Epoch,
     phase: Phase,
     /// When the present wait began.
@@ -70,6 +75,7 @@ struct Member {
     load_time: Option<Duration>,
     offer: Option<Offer>,
     ready: bool,
+    failed_joins: usize,
     /// Those that some other rank has yet to match.
     results: VecDeque<StepResult>,
 }
@@ -95,6 +101,7 @@ impl Group {
             configure,
             watchdog: settings.watchdog_timeout,
             pages: settings.max_total_tokens.map_or(usize::MAX, |tokens| tokens / PAGE_TOKENS),
+            device: None,
             epoch: Epoch::default(),
             phase: Phase::Gathering,
             since: Instant::now(),
@@ -120,6 +127,7 @@ impl Group {
             News::NodeLeft { link } => {
                 if let Some(node) = self.roster.leave(link) {
                     self.ranks[self.roster.ranks_of(node)].fill_with(|| None);
+                    self.false_starts[self.roster.ranks_of(node)].fill(0);
                     return Ok(self.start_over(format!("node {node} is gone")));
                 }
             }
@@ -188,6 +196,7 @@ impl Group {
             load_time: None,
             offer: None,
             ready: false,
+            failed_joins: 0,
             results: VecDeque::new(),
         });
         member.order(Order::Configure(self.configure.clone()));
@@ -204,21 +213,35 @@ impl Group {
                 self.replace(rank, format!("rank {rank}: {cause}"))
             }
             Some(Event::Failure(failure)) if failure.epoch == Some(epoch) => {
-                self.fail(format!("rank {rank}: {}", failure.cause))
+                let cause = format!("rank {rank}: {}", failure.cause);
+                member.failed_joins += usize::from(!member.ready);
+                match member.failed_joins {
+                    FAILED_JOINS.. => self.replace(rank, cause),
+                    _ => self.fail(cause),
+                }
             }
             Some(Event::Offer(offer)) if offer.epoch == epoch => {
+                let (ours, theirs) =
+                    (self.device.get_or_insert(offer.device.clone()), &offer.device);
+                if ours != theirs {
+                    let cause =
+                        format!("rank {rank} runs on {theirs}, but others on {ours}; set --device");
+                    self.ranks[rank] = None;
+                    return self.dismiss_worker(rank, cause).map(|()| None);
+                }
                 member.load_time.get_or_insert(member.attached.elapsed());
                 member.offer = Some(offer);
                 self.false_starts[rank] = 0;
-                self.open_if_gathered()
+                self.open_if_gathered();
+                Ok(None)
             }
             Some(Event::Ready(ready)) if ready.epoch == epoch => {
-                member.ready = true;
-                let on_gpu = member.offer.as_ref().is_some_and(|offer| offer.device == "cuda");
+                (member.ready, member.failed_joins) = (true, 0);
                 if !self.members().all(|member| member.ready) {
                     return Ok(None);
                 }
                 (self.phase, self.has_served) = (Phase::Serving { answered: 0, sent: 0 }, true);
+                let on_gpu = self.device.as_deref() == Some("cuda");
                 Ok(Some(Report::Opened { epoch: self.epoch, pages: self.pages, on_gpu }))
             }
             Some(Event::Result(result)) if result.epoch == epoch => {
@@ -230,13 +253,9 @@ impl Group {
         }
     }
 
-    fn open_if_gathered(&mut self) -> Outcome {
+    fn open_if_gathered(&mut self) {
         let offers = self.ranks.iter().map(|member| member.as_ref()?.offer.as_ref());
-        let Some(offers) = offers.collect::<Option<Vec<_>>>() else { return Ok(None) };
-        if let Some(rank) = offers.iter().position(|offer| offer.device != offers[0].device) {
-            let (first, other) = (&offers[0].device, &offers[rank].device);
-            bail!("rank 0 runs on {first}, but rank {rank} on {other}; set --device");
-        }
+        let Some(offers) = offers.collect::<Option<Vec<_>>>() else { return };
         self.pages = offers.iter().map(|offer| offer.pages as usize).fold(self.pages, usize::min);
         let contacts = offers.iter().map(|offer| offer.contact.clone()).collect();
         self.broadcast(Order::Open(Open {
@@ -245,7 +264,6 @@ impl Group {
             pages: self.pages as u32,
         }));
         (self.phase, self.since) = (Phase::Opening, Instant::now());
-        Ok(None)
     }
 
     fn finished_step(&mut self) -> Option<StepResult> {
@@ -262,19 +280,23 @@ impl Group {
     fn replace(&mut self, rank: usize, cause: String) -> Outcome {
         let Some(member) = self.ranks[rank].take() else { return Ok(None) };
         self.false_starts[rank] += usize::from(member.load_time.is_none());
-        if let Some(worker) = self.roster.worker_of(rank) {
-            if self.false_starts[rank] < FALSE_STARTS {
-                worker.send(NodeOrder { order: Some(node_order::Order::Replace(member.hello)) });
-            } else {
-                let cause = format!(
-                    "a rank ended {FALSE_STARTS} times while loading; the last time, {cause}"
-                );
-                ensure!(self.has_served, cause);
-                worker.end(Status::aborted(cause));
-                self.false_starts[rank] = 0;
-            }
+        if self.false_starts[rank] >= FALSE_STARTS {
+            let times = format!("a rank ended {FALSE_STARTS} times while loading");
+            self.dismiss_worker(rank, format!("{times}; the last time, {cause}"))?;
+        } else if let Some(worker) = self.roster.worker_of(rank) {
+            worker.send(NodeOrder { order: Some(node_order::Order::Replace(member.hello)) });
         }
         Ok(self.start_over(cause))
+    }
+
+    /// Makes room for a better node. A router that has served keeps its clients waiting for one.
+    fn dismiss_worker(&mut self, rank: usize, cause: String) -> Result<()> {
+        ensure!(self.has_served, cause);
+        tracing::warn!("dismissed a worker: {cause}");
+        if let Some(worker) = self.roster.worker_of(rank) {
+            worker.end(Status::aborted(cause));
+        }
+        Ok(())
     }
 
     fn fail(&mut self, cause: String) -> Outcome {

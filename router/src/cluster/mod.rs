@@ -4,11 +4,10 @@ mod group;
 mod roster;
 mod service;
 
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use lockstep_common::files::ModelFiles;
+use lockstep_common::files::{ModelFiles, read_text};
 use lockstep_common::model::ModelConfig;
 use lockstep_common::plan::StepPlan;
 use lockstep_common::settings::{self, LoadFormat, Settings, TOKEN_VARIABLE};
@@ -16,8 +15,8 @@ use lockstep_proto::cluster::{Configure, PING_EVERY};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tonic::Status;
-use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
+use tonic::transport::{Identity, Server, ServerTlsConfig};
 
 use self::group::Group;
 pub use self::group::Report;
@@ -29,7 +28,7 @@ const PING_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Cluster {
     /// Where workers reach the router, and the token that they need.
-    pub address: SocketAddr,
+    pub address: String,
     pub token: Option<String>,
     group: Group,
     news: mpsc::UnboundedReceiver<News>,
@@ -61,7 +60,9 @@ impl Cluster {
              secret on every node"
         );
         let listener = TcpListener::bind(&*candidates).await.with_context(context)?;
-        let address = listener.local_addr()?;
+        // A certificate is for the host as it was named.
+        let host = wanted.rsplit_once(':').map_or(wanted, |(host, _)| host);
+        let address = format!("{host}:{}", listener.local_addr()?.port());
 
         let mut shared = settings.clone();
         if let Ok(folder) = std::fs::canonicalize(&settings.model_path) {
@@ -73,7 +74,7 @@ impl Cluster {
         let group = Group::new(settings, configure.clone(), roster);
         let (sender, news) = mpsc::unbounded_channel();
         let service = Service { configure, token: token.clone(), news: sender };
-        let server = Server::builder()
+        let server = server(settings)?
             .http2_keepalive_interval(Some(PING_EVERY))
             .http2_keepalive_timeout(Some(PING_TIMEOUT))
             .add_service(service.into_server());
@@ -101,6 +102,10 @@ impl Cluster {
         }
     }
 
+    pub fn announce_drain(&mut self) {
+        self.group.roster.announce_drain();
+    }
+
     /// Tells the workers why the router stops, so that their logs name the cause too.
     pub async fn dismiss(self, cause: &str) {
         let grace = Duration::from_millis(50);
@@ -112,6 +117,15 @@ impl Cluster {
         // gRPC has the message now, but does not say when it has left.
         tokio::time::sleep(grace).await;
     }
+}
+
+fn server(settings: &Settings) -> Result<Server> {
+    let (Some(chain), Some(key)) = (&settings.cluster_tls_cert, &settings.cluster_tls_key) else {
+        return Ok(Server::builder());
+    };
+    let identity = Identity::from_pem(read_text(chain)?, read_text(key)?);
+    let tls = ServerTlsConfig::new().identity(identity).timeout(PING_TIMEOUT);
+    Server::builder().tls_config(tls).context("cannot use --cluster-tls-cert and --cluster-tls-key")
 }
 
 /// The digest that workers' weights must have, if the router has a copy to take it from.

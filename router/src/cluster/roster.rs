@@ -1,13 +1,14 @@
 //! Which workers are here, and whether one that calls may join.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use lockstep_common::model::ModelConfig;
 use lockstep_common::settings::Settings;
 use lockstep_common::split::share;
 use lockstep_proto::cluster::node_order::Order;
-use lockstep_proto::cluster::{Assignment, NodeHello, NodeOrder};
+use lockstep_proto::cluster::{Assignment, Draining, NodeHello, NodeOrder};
 use serde_json::Value;
-use std::ops::Range;
 use tonic::Status;
 
 use super::service::Link;
@@ -19,6 +20,7 @@ pub struct Roster {
     weights: Option<u64>,
     ranks: usize,
     nodes: Vec<Option<Link<NodeOrder>>>,
+    draining: bool,
 }
 
 impl Roster {
@@ -29,6 +31,7 @@ impl Roster {
             weights,
             ranks: settings.tp_size,
             nodes: (0..settings.nnodes).map(|_| None).collect(),
+            draining: false,
         })
     }
 
@@ -59,12 +62,22 @@ impl Roster {
         let ranks = self.ranks_of(node).map(|rank| rank as u32).collect();
         link.send(NodeOrder { order: Some(Order::Assignment(Assignment { ranks })) });
         self.nodes[node] = Some(link);
+        if self.draining {
+            self.announce_drain();
+        }
         if self.nodes.len() > 1 {
             tracing::info!(
                 "node {node} has joined, {} of {}",
                 self.workers().count(),
                 self.nodes.len()
             );
+        }
+    }
+
+    pub fn announce_drain(&mut self) {
+        self.draining = true;
+        for worker in self.workers() {
+            worker.send(NodeOrder { order: Some(Order::Draining(Draining {})) });
         }
     }
 

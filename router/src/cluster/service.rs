@@ -80,19 +80,22 @@ impl Service {
     }
 }
 
+fn check_version(version: &str) -> Result<(), Status> {
+    if version == VERSION {
+        return Ok(());
+    }
+    let cause = format!("the worker's version is {version:?}, but the router's is {VERSION:?}");
+    tracing::warn!("refused a worker: {cause}");
+    Err(Status::failed_precondition(cause))
+}
+
 #[tonic::async_trait]
 impl Cluster for Service {
     type EnrollStream = Orders<NodeOrder>;
     type AttachStream = Orders<RankOrder>;
 
     async fn describe(&self, request: Request<Version>) -> Result<Response<Configure>, Status> {
-        let Version { version } = self.authenticate(request)?;
-        if version != VERSION {
-            let cause =
-                format!("the worker's version is {version:?}, but the router's is {VERSION:?}");
-            tracing::warn!("refused a worker: {cause}");
-            return Err(Status::failed_precondition(cause));
-        }
+        check_version(&self.authenticate(request)?.version)?;
         Ok(Response::new(self.configure.clone()))
     }
 
@@ -101,6 +104,7 @@ impl Cluster for Service {
         request: Request<NodeHello>,
     ) -> Result<Response<Self::EnrollStream>, Status> {
         let hello = self.authenticate(request)?;
+        check_version(&hello.version)?;
         let (link, orders) = Link::new();
         let (id, sender, news) = (link.id, link.sender.clone(), self.news.clone());
         let _ = news.send(News::Enrolled(hello, link));

@@ -1,5 +1,6 @@
 //! The routes over real HTTP, in front of an engine that each test plays itself.
 
+mod admission;
 mod generate;
 mod model;
 mod openai;

@@ -5,16 +5,15 @@ use std::net::{SocketAddr, TcpStream};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use axum::serve::ListenerExt;
 use clap::{Args, FromArgMatches};
 use lockstep_common::ids::Token;
 use lockstep_common::sampling::Choice;
 use lockstep_common::settings::Settings;
-use lockstep_router::handle::{Command, EngineHandle, Inbox, RequestId, State};
+use lockstep_router::api;
+use lockstep_router::handle::{Client, Command, EngineHandle, Inbox, RequestId, State};
 use lockstep_router::request::{Finish, Limits, Request, Update};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
-use tokio::sync::mpsc::UnboundedSender;
 use ureq::http::Response;
 use ureq::{Agent, Body};
 
@@ -35,7 +34,7 @@ pub struct Server {
 pub struct Running {
     pub id: RequestId,
     pub request: Request,
-    updates: UnboundedSender<Update>,
+    client: Client,
 }
 
 /// A call that is waiting for its reply.
@@ -47,24 +46,38 @@ impl Server {
     }
 
     pub fn of(model: &Model) -> Self {
-        let flags = Settings::augment_args(clap::Command::new("router"));
-        let flags = flags.get_matches_from(["router", "--model-path", "tiny"]);
+        Self::start(model, "")
+    }
+
+    pub fn with_flags(flags: &str) -> Self {
+        Self::start(&Model::byte_level(), flags)
+    }
+
+    fn start(model: &Model, flags: &str) -> Self {
+        let words = ["router", "--model-path", "tiny"].into_iter().chain(flags.split_whitespace());
+        let flags = Settings::augment_args(clap::Command::new("router")).get_matches_from(words);
         let settings = Settings::from_arg_matches(&flags).unwrap();
-        let (engine, inbox) = EngineHandle::new();
+        let (engine, inbox) =
+            EngineHandle::new(settings.max_running_requests + settings.max_queued_requests);
         inbox.state.send_replace(State::Serving(Limits { vocab: VOCAB, context: CONTEXT }));
-        let routes = lockstep_router::api::routes(engine, model.load().unwrap(), &settings);
+        let routes = api::routes(engine, model.load().unwrap(), &settings);
 
         let runtime = Runtime::new().unwrap();
-        let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+        let listener = runtime.block_on(api::listen("127.0.0.1", 0)).unwrap();
         let address = listener.local_addr().unwrap();
-        let listener = listener.tap_io(|socket| socket.set_nodelay(true).unwrap());
-        runtime.spawn(axum::serve(listener, routes).into_future());
+        runtime.spawn(api::serve(listener, routes, std::future::pending()));
         let agent = Agent::config_builder().proxy(None).http_status_as_error(false);
         Self { inbox, runtime, address, agent: agent.timeout_global(Some(PATIENCE)).build().into() }
     }
 
     pub fn get(&self, path: &str) -> Call {
         let request = self.agent.get(format!("http://{}{path}", self.address));
+        Call(std::thread::spawn(move || request.call().unwrap()))
+    }
+
+    pub fn get_as(&self, authorization: &str, path: &str) -> Call {
+        let request = self.agent.get(format!("http://{}{path}", self.address));
+        let request = request.header("Authorization", authorization);
         Call(std::thread::spawn(move || request.call().unwrap()))
     }
 
@@ -79,9 +92,17 @@ impl Server {
 
     /// Posts on a connection that the test can close.
     pub fn connect(&self, path: &str, body: Value) -> TcpStream {
-        let (mut socket, body) = (TcpStream::connect(self.address).unwrap(), body.to_string());
-        let head = format!("POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {}", body.len());
-        write!(socket, "{head}\r\n\r\n{body}").unwrap();
+        let body = body.to_string();
+        let mut socket = self.announce(path, body.len());
+        socket.write_all(body.as_bytes()).unwrap();
+        socket
+    }
+
+    /// Sends only the head of a call whose body has `bytes`.
+    pub fn announce(&self, path: &str, bytes: usize) -> TcpStream {
+        let mut socket = TcpStream::connect(self.address).unwrap();
+        write!(socket, "POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {bytes}\r\n\r\n")
+            .unwrap();
         socket
     }
 
@@ -93,8 +114,8 @@ impl Server {
     /// The next request. Cancellations before it are passed over.
     pub fn submitted(&mut self) -> Running {
         loop {
-            if let Command::Submit { id, request, updates } = self.command() {
-                return Running { id, request, updates };
+            if let Command::Submit { id, request, client } = self.command() {
+                return Running { id, request, client };
             }
         }
     }
@@ -123,8 +144,7 @@ impl Running {
     pub fn send(&self, tokens: &[Token], finish: Option<Finish>) {
         let generated = tokens.iter().map(|&token| self.choice(token)).collect();
         let update = Update { generated, finish, cached_tokens: 2, ..Update::default() };
-        // After a stop string, nobody is listening.
-        let _ = self.updates.send(update);
+        self.client.send(update);
     }
 
     /// Scores the prompt a token at a time, then generates all of `tokens` in one update.
@@ -132,7 +152,7 @@ impl Running {
         let prompt = &self.request.prompt;
         for &token in &prompt[self.request.score_from.unwrap_or(prompt.len())..] {
             let update = Update { scored: vec![self.choice(token)], ..Update::default() };
-            self.updates.send(update).unwrap();
+            self.client.send(update);
         }
         let stop = tokens.last().filter(|token| self.request.stop_tokens.contains(token));
         self.send(tokens, Some(stop.map_or(Finish::Length, |&token| Finish::Stop(token))));
@@ -143,6 +163,7 @@ impl Call {
     /// The status, and the body if it is JSON.
     pub fn reply(self) -> (u16, Value) {
         let mut response = self.0.join().unwrap();
+        assert_eq!(response.status() == 503, response.headers().contains_key("retry-after"));
         let body = response.body_mut().read_to_string().unwrap();
         (response.status().as_u16(), body.parse().unwrap_or_default())
     }

@@ -1,12 +1,11 @@
 //! A rank's stream to the router, as blocking calls. The network has a thread of its own, so it
 //! stays answered however long a step takes.
 
-use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock, mpsc};
 
 use anyhow::{Context, Result};
 use lockstep_common::settings::cluster_token;
-use lockstep_common::telemetry::one_line;
+use lockstep_common::telemetry::{one_line, stop_signal};
 use lockstep_kernels::Interrupt;
 use lockstep_proto::cluster::rank_event::Event;
 use lockstep_proto::cluster::rank_order::Order;
@@ -14,7 +13,7 @@ use lockstep_proto::cluster::{Failure, RankEvent, RankHello, RankOrder};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use crate::link;
+use crate::link::{self, Route};
 
 pub struct Line {
     orders: mpsc::Receiver<Order>,
@@ -27,15 +26,18 @@ pub struct Line {
 pub struct Events(UnboundedSender<RankEvent>);
 
 impl Line {
-    pub fn open(router: SocketAddr, rank: usize) -> Result<Self> {
+    pub fn open(router: &Route, rank: usize) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let (sender, outgoing) = unbounded_channel();
         let events = Events(sender);
         events.send(Event::Hello(RankHello { rank: rank as u32, process: std::process::id() }));
         let attach = async {
+            // Ctrl-C and service managers signal a whole group of processes. This one must outlast
+            // a drain, and its supervisor ends it.
+            let _ignored = stop_signal()?;
             let outgoing = UnboundedReceiverStream::new(outgoing);
             let request = link::with_token(outgoing, cluster_token().as_deref());
-            link::connect(router).await?.attach(request).await.map_err(link::words)
+            link::connect(router.endpoint()?).await?.attach(request).await.map_err(link::words)
         };
         let mut incoming =
             runtime.block_on(attach).context("cannot attach to the router")?.into_inner();

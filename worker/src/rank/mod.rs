@@ -5,7 +5,7 @@ mod runner;
 mod seats;
 
 use std::convert::Infallible;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::mpsc;
@@ -29,6 +29,7 @@ use serde::{Deserialize, Serialize};
 
 use self::line::Line;
 use self::runner::{Launched, Runner};
+use crate::link::Route;
 use crate::models::Source;
 use crate::plan::{self, Memory};
 use crate::shard::Layout;
@@ -47,7 +48,7 @@ const REJOIN_PAUSE: Duration = Duration::from_millis(200);
 #[derive(Serialize, Deserialize)]
 pub struct Launch {
     pub rank: usize,
-    pub router: SocketAddr,
+    pub router: Route,
     pub model_folder: PathBuf,
     pub gpu: usize,
     pub threads: usize,
@@ -71,11 +72,13 @@ pub fn run_if_rank() -> Option<ExitCode> {
 
 fn run(launch: &[u8]) -> Result<()> {
     let launch: Launch = serde_json::from_slice(launch)?;
+    // Or `ps` would call it "exe", after the path that it was started by.
+    let _ = std::fs::write("/proc/self/comm", format!("rank-{}", launch.rank));
     thread::Builder::new().name("lifeline".into()).spawn(|| {
         let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
         end_process()
     })?;
-    let line = Line::open(launch.router, launch.rank)?;
+    let line = Line::open(&launch.router, launch.rank)?;
     let Err(error) = start(&launch, &line);
     // The router reports it, once for all ranks, and then hangs up.
     line.events.fail(None, &error);
