@@ -19,6 +19,7 @@ macro_rules! sources {
 const SOURCES: &[(&str, &str)] = &sources![
     "attention.cu",
     "common.cuh",
+    "operand.cuh",
     "pages.cuh",
     "product.cu",
     "rotate.cu",

@@ -88,6 +88,11 @@ impl Module {
 /// A kernel's argument. Each has eight bytes, of which a 32-bit parameter takes the low four.
 pub trait Argument {
     fn bits(&self) -> u64;
+
+    /// The whole of an argument that is a struct, in place of its `bits`.
+    fn record(&self) -> Option<&[u64]> {
+        None
+    }
 }
 
 /// An address on the device.
@@ -159,6 +164,9 @@ impl Kernel {
             values[index] = argument.bits();
         }
         let mut pointers = values.each_mut().map(|value| std::ptr::from_mut(value).cast());
+        for (pointer, argument) in pointers.iter_mut().zip(arguments) {
+            *pointer = argument.record().map_or(*pointer, |words| words.as_ptr().cast_mut().cast());
+        }
         let mut overlap = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],
@@ -178,7 +186,7 @@ impl Kernel {
         };
         let function = self.function.cu_function();
         // SAFETY: the driver copies the parameters during the call, and no kernel has more or wider
-        // ones than `values`. Kernels are given no host memory.
+        // ones than it is given. Kernels are given no host memory.
         unsafe {
             sys::cuLaunchKernelEx(&config, function, pointers.as_mut_ptr(), std::ptr::null_mut())
         }

@@ -44,7 +44,7 @@ impl Loader for Cuda {
 
     fn operand(&mut self, width: usize) -> Result<Rows> {
         self.picked.reserve(self.setup.picks_per_round() * width * size_of::<u16>())?;
-        self.sums(width)
+        Rows::operand(&self.device, self.setup.max_rows, width, self.setup.fp8_weights)
     }
 
     fn sums(&mut self, width: usize) -> Result<Rows> {

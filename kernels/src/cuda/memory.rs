@@ -9,6 +9,7 @@ use cudarc::driver::{CudaEvent, result, sys};
 use lockstep_common::plan::STEPS_IN_FLIGHT;
 
 use super::device::{Argument, Device};
+use crate::SCALE_COLUMNS;
 
 /// Kernels move rows in chunks of this many 16-bit numbers.
 pub const CHUNK: usize = 8;
@@ -64,6 +65,9 @@ impl Drop for Buffer {
 pub struct Rows {
     pub(super) buffer: Buffer,
     pub(super) width: usize,
+    /// An operand's e4m3 codes and their scales, where weights are FP8.
+    pub(super) quantised: Option<[Buffer; 2]>,
+    record: [u64; 4],
 }
 
 impl Rows {
@@ -72,7 +76,46 @@ impl Rows {
             width.is_multiple_of(CHUNK),
             "CUDA needs widths that are multiples of {CHUNK}, and {width} is not"
         );
-        Ok(Self { buffer: Buffer::zeroed(device, rows * width * size_of::<u16>())?, width })
+        let buffer = Buffer::zeroed(device, rows * width * size_of::<u16>())?;
+        let record = [buffer.address, 0, 0, (width / CHUNK) as u64];
+        Ok(Self { buffer, width, quantised: None, record })
+    }
+
+    pub(super) fn operand(
+        device: &Arc<Device>,
+        rows: usize,
+        width: usize,
+        quantised: bool,
+    ) -> Result<Self> {
+        let mut operand = Self::new(device, rows, width)?;
+        if quantised {
+            let [codes, scales] = Self::quantised_bytes(rows, width);
+            let buffers = [Buffer::zeroed(device, codes)?, Buffer::zeroed(device, scales)?];
+            operand.record[1..3].copy_from_slice(&buffers.each_ref().map(Buffer::bits));
+            operand.quantised = Some(buffers);
+        }
+        Ok(operand)
+    }
+
+    /// What [`Rows::operand`] allocates.
+    pub(super) fn operand_bytes(rows: usize, width: usize, quantised: bool) -> usize {
+        let [codes, scales] = Self::quantised_bytes(if quantised { rows } else { 0 }, width);
+        rows * width * size_of::<u16>() + codes + scales
+    }
+
+    fn quantised_bytes(rows: usize, width: usize) -> [usize; 2] {
+        [rows * width, rows * width.div_ceil(SCALE_COLUMNS) * size_of::<f32>()]
+    }
+}
+
+/// The `Operand` of kernels/operand.cuh. A kernel that wants a plain pointer is given `buffer`.
+impl Argument for Rows {
+    fn bits(&self) -> u64 {
+        self.buffer.address
+    }
+
+    fn record(&self) -> Option<&[u64]> {
+        Some(&self.record)
     }
 }
 

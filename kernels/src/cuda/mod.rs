@@ -291,7 +291,8 @@ impl Backend for Cuda {
     }
 
     fn gated_linear(&mut self, x: &Rows, weights: &Matrix, out: &mut Rows) -> Result<()> {
-        self.products.gated(self.current.rows, x, weights, out)
+        self.products.gated(self.current.rows, x, weights, out)?;
+        self.row_kernels.quantise(self.current, out)
     }
 
     fn mix_experts(&mut self, _: &Rows, _: &(), _: &mut (), _: bool, _: &mut Rows) -> Result<()> {

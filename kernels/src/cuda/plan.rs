@@ -8,6 +8,7 @@ use anyhow::Result;
 
 use super::compile::{Compiler, Unit};
 use super::device::Device;
+use super::memory::Rows;
 use super::sampler::Sampler;
 use super::step::Messenger;
 use super::{attention, blas, libraries, product, rows, sampler};
@@ -35,10 +36,11 @@ pub fn late_bytes(setup: &Setup, gpu_bytes: usize) -> usize {
 fn buffer_bytes(survey: &Survey) -> usize {
     let setup = &survey.setup;
     let rows = |width: usize| setup.max_rows * width * size_of::<u16>();
+    let operand = |width| Rows::operand_bytes(setup.max_rows, width, setup.fp8_weights);
     let widest_operand = survey.operands.iter().copied().fold(0, usize::max);
     let gated = survey.matrices.iter().filter(|matrix| matrix.gated);
     let parts = [
-        survey.operands.iter().copied().map(rows).sum(),
+        survey.operands.iter().copied().map(operand).sum(),
         survey.sums.iter().copied().map(rows).sum(),
         rows(gated.map(|matrix| matrix.outputs).fold(0, usize::max)),
         setup.picks_per_round() * widest_operand * size_of::<u16>(),

@@ -30,6 +30,7 @@ pub struct Rope {
 pub struct RowKernels {
     embed: Kernel,
     add_norm: Kernel,
+    quantise: Kernel,
     gather_picks: Kernel,
     turn: Kernel,
 }
@@ -44,6 +45,7 @@ impl RowKernels {
         Ok(Self {
             embed: module.kernel("embed")?,
             add_norm: module.kernel("add_norm")?,
+            quantise: module.kernel("quantise")?,
             gather_picks: module.kernel("gather_picks")?,
             turn: module.kernel("turn")?,
         })
@@ -81,8 +83,15 @@ impl RowKernels {
         self.add_norm.launch(
             [step.rows, 1],
             threads(chunks),
-            &[&residual.buffer, &update, &weight.0, &out.buffer, &chunks, &epsilon],
+            &[&residual.buffer, &update, &weight.0, out, &epsilon],
         )
+    }
+
+    /// Gives an operand its codes, if it has any, after a kernel that wrote only its 16-bit rows.
+    pub fn quantise(&self, step: Current, x: &Rows) -> Result<()> {
+        const THREADS: usize = 128;
+        let chunks = if x.quantised.is_some() { x.width / CHUNK } else { 0 };
+        self.quantise.launch([step.rows, chunks.div_ceil(THREADS)], THREADS, &[x])
     }
 
     /// Copies the rows of `picks` next to each other.

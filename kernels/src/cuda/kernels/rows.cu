@@ -1,5 +1,6 @@
 // Operations that take one row at a time, and the writes that seat sequences.
 // Widths are counted in 16-byte chunks.
+#include "operand.cuh"
 #include "step.cuh"
 
 // A given word is always written by the same thread, so a later write wins without any barrier.
@@ -31,8 +32,8 @@ KERNEL embed(const Step* step, const uint4* table, uint4* out, u32 chunks, u32 f
 
 // The row stays in registers between the sum and the scaling.
 KERNEL __launch_bounds__(1024)
-add_norm(uint4* residual, const uint4* update, const uint4* weight, uint4* out, u32 chunks,
-         float epsilon) {
+add_norm(uint4* residual, const uint4* update, const uint4* weight, Operand out, float epsilon) {
+    const u32 chunks = out.chunks;
     uint4 weights[NORM_CHUNKS] = {}, values[NORM_CHUNKS] = {};
     const u64 row = u64(blockIdx.x) * chunks;
     const auto each_chunk = [&](auto visit) {
@@ -55,11 +56,19 @@ add_norm(uint4* residual, const uint4* update, const uint4* weight, uint4* out, 
         squares += Eight(values[held]).squares();
     });
     const float factor = rsqrtf(across_block(squares, Sum()) / (8 * chunks) + epsilon);
-    each_chunk([&](int held, u32 chunk) {
+    UNROLL for (int held = 0; held < NORM_CHUNKS; held++) {
+        if (held * blockDim.x >= chunks) break;
         Eight normed = values[held];
         normed.scale(factor, weights[held]);
-        out[row + chunk] = normed.packed();
-    });
+        out.store(blockIdx.x, held * blockDim.x + threadIdx.x, normed.packed());
+    }
+}
+
+// Makes the codes of rows that were written without them.
+KERNEL quantise(Operand x) {
+    await_earlier_kernels();
+    const u32 chunk = blockIdx.y * blockDim.x + threadIdx.x;
+    x.store(blockIdx.x, chunk, x.halves[u64(blockIdx.x) * x.chunks + min(chunk, x.chunks - 1)]);
 }
 
 KERNEL gather_picks(const Step* step, const uint4* x, uint4* out, u32 chunks, u32 first_pick) {
