@@ -166,6 +166,22 @@ pub struct Settings {
     #[arg(long)]
     pub disable_cuda_graph: bool,
 
+    /// A Jinja file to use in place of the model's chat template
+    #[arg(long)]
+    pub chat_template: Option<String>,
+
+    /// The format of the model's tool calls [default: what the chat template shows]
+    #[arg(long)]
+    pub tool_call_parser: Option<String>,
+
+    /// The format of the model's reasoning [default: what the chat template shows]
+    #[arg(long)]
+    pub reasoning_parser: Option<String>,
+
+    /// Where chat takes unset sampling fields from: generation_config.json, or OpenAI's defaults
+    #[arg(long, value_enum, default_value_t = SamplingDefaults::Model)]
+    pub sampling_defaults: SamplingDefaults,
+
     /// The least severe messages to log
     #[arg(long, value_enum, ignore_case = true, default_value_t = LogLevel::Info)]
     pub log_level: LogLevel,
@@ -262,6 +278,12 @@ pub enum LoadFormat {
     #[value(alias = "safetensors")]
     Auto,
     Dummy,
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SamplingDefaults {
+    Model,
+    Openai,
 }
 
 #[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -127,6 +127,7 @@ impl Job {
             max_new_tokens: length.min(self.trimming.max_output),
             stop_tokens: [eos_tokens, &options.stop_tokens].concat(),
             sampling: options.sampling,
+            steering: options.steering.clone(),
             top_logprobs: scoring.top,
             score_from: scoring.prompt_from.map(|from| from + 1).filter(|&at| at < prompt.len()),
         }

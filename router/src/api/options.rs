@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use lockstep_common::ids::Token;
 use lockstep_common::sampling::Sampling;
+use lockstep_common::steering::Steering;
 
 use super::error::Result;
 use super::fields::{Field, Fields, Unsupported};
@@ -33,6 +34,7 @@ pub struct Options {
     /// Its own seed is unused: each sample gets one that is derived from `seed`.
     pub sampling: Sampling,
     pub seed: Option<u64>,
+    pub steering: Steering,
     pub length: Length,
     pub stop_tokens: Vec<Token>,
     pub ignore_eos: bool,
@@ -79,6 +81,7 @@ impl Options {
             n: fields.take("n").map_or(Ok(1), samples)?,
             sampling,
             seed: seed.map(|seed| seed as u64),
+            steering: Steering::default(),
             length,
             stop_tokens: fields.take("stop_token_ids").map_or(Ok(Vec::new()), stop_tokens)?,
             ignore_eos: fields.read_or("ignore_eos", false)?,
