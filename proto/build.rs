@@ -3,5 +3,5 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=cluster.proto");
     let files = protox::compile(["cluster.proto"], ["."])?;
-    Ok(tonic_prost_build::configure().compile_fds(files)?)
+    Ok(tonic_prost_build::configure().boxed("Change.kind.admit").compile_fds(files)?)
 }

@@ -1,12 +1,14 @@
 //! What the router and the ranks must agree on. Nothing here knows about HTTP or devices.
 
 pub mod files;
+pub mod grammar;
 pub mod ids;
 pub mod model;
 pub mod plan;
 pub mod sampling;
 pub mod settings;
 pub mod split;
+pub mod steering;
 pub mod telemetry;
 mod wire;
 

@@ -5,6 +5,7 @@
 
 use crate::ids::{PageId, Slot, StepId, Token};
 use crate::sampling::{Choice, Sampling};
+use crate::steering::Steering;
 
 /// Plans that may be unanswered at once: one runs while the next waits, so no device idles.
 pub const STEPS_IN_FLIGHT: usize = 2;
@@ -26,7 +27,7 @@ pub struct StepPlan {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change {
     /// Seats a sequence. One that was retracted comes back the same way.
-    Admit(Admission),
+    Admit(Box<Admission>),
     /// Sets the slot's page table from entry `first` on, growing it where needed.
     Map { first: usize, pages: Vec<PageId> },
     /// Frees the seat.
@@ -41,6 +42,9 @@ pub struct Admission {
     /// How many leading tokens have KV already: whole pages, and fewer than all the tokens.
     pub cached: usize,
     pub sampling: Sampling,
+    pub steering: Steering,
+    /// For steering only. It is the router that ends a request.
+    pub stop_tokens: Vec<Token>,
     /// How many of the likeliest tokens to report with each choice.
     pub top_logprobs: usize,
     /// Scores the prompt's tokens from this position on. A token is scored by the row before it,
@@ -70,4 +74,6 @@ pub struct SlotOutput {
     pub scored: Vec<Choice>,
     /// New tokens, in order. A step that verifies a draft can yield several.
     pub sampled: Vec<Choice>,
+    /// Why the sequence cannot go on, in which case its choices mean nothing.
+    pub failure: Option<String>,
 }

@@ -1,7 +1,7 @@
 //! How a token is chosen from logits. Both backends implement exactly this.
 //!
 //! 1. Penalties change the logits: repetition for tokens in the prompt or the output, then
-//!    frequency and presence for tokens in the output.
+//!    frequency and presence for tokens in the output. Any [`crate::steering`] comes next.
 //! 2. At temperature zero the largest logit wins, and the lowest id among equals.
 //! 3. Otherwise the logits are divided by the temperature and cut by top-k, then by top-p over what
 //!    is left, then by min-p. Each cut is a threshold, so equal logits stay or go together.

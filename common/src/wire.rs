@@ -4,9 +4,11 @@ use anyhow::{Context, Error, Result};
 use lockstep_proto::cluster as proto;
 use lockstep_proto::cluster::change::Kind;
 
+use crate::grammar::Grammar;
 use crate::ids::{Epoch, PageId, Slot, StepId};
 use crate::plan::{Admission, Advance, Change, SlotOutput, StepPlan, StepResult};
 use crate::sampling::{Choice, Sampling};
+use crate::steering::{Steering, Thinking};
 
 /// Converts both ways between a struct and its message, where the fields have the same types.
 macro_rules! mirror {
@@ -71,14 +73,16 @@ impl TryFrom<proto::StepPlan> for StepPlan {
 impl From<Change> for Kind {
     fn from(change: Change) -> Self {
         match change {
-            Change::Admit(admission) => Self::Admit(proto::Admit {
+            Change::Admit(admission) => Self::Admit(Box::new(proto::Admit {
                 tokens: admission.tokens,
                 prompt_len: admission.prompt_len as u32,
                 cached: admission.cached as u32,
                 sampling: Some(admission.sampling.into()),
+                steering: Some(admission.steering.into()),
+                stop_tokens: admission.stop_tokens,
                 top_logprobs: admission.top_logprobs as u32,
                 score_from: admission.score_from.map(|position| position as u32),
-            }),
+            })),
             Change::Map { first, pages } => Self::Map(proto::Map {
                 first: first as u32,
                 pages: pages.into_iter().map(|page| page.0).collect(),
@@ -93,14 +97,16 @@ impl TryFrom<Kind> for Change {
 
     fn try_from(kind: Kind) -> Result<Self> {
         Ok(match kind {
-            Kind::Admit(admit) => Self::Admit(Admission {
+            Kind::Admit(admit) => Self::Admit(Box::new(Admission {
                 tokens: admit.tokens,
                 prompt_len: admit.prompt_len as usize,
                 cached: admit.cached as usize,
                 sampling: admit.sampling.context("an admission has no sampling")?.into(),
+                steering: admit.steering.unwrap_or_default().into(),
+                stop_tokens: admit.stop_tokens,
                 top_logprobs: admit.top_logprobs as usize,
                 score_from: admit.score_from.map(|position| position as usize),
-            }),
+            })),
             Kind::Map(map) => Self::Map {
                 first: map.first as usize,
                 pages: map.pages.into_iter().map(PageId).collect(),
@@ -110,12 +116,43 @@ impl TryFrom<Kind> for Change {
     }
 }
 
+impl From<Steering> for proto::Steering {
+    fn from(steering: Steering) -> Self {
+        let (biased_tokens, biases) = steering.bias.into_iter().unzip();
+        let (end, budget) = steering.thinking.map(|it| (it.end, it.budget)).unwrap_or_default();
+        Self {
+            grammar: steering.grammar.map(|grammar| grammar.0.to_string()),
+            biased_tokens,
+            biases,
+            min_new_tokens: steering.min_new_tokens as u32,
+            thinking_end: end,
+            thinking_budget: budget.map(|tokens| tokens as u64),
+            reported: steering.reported,
+        }
+    }
+}
+
+impl From<proto::Steering> for Steering {
+    fn from(steering: proto::Steering) -> Self {
+        let budget = steering.thinking_budget.map(|tokens| tokens as usize);
+        Self {
+            grammar: steering.grammar.map(|text| Grammar(text.into())),
+            bias: steering.biased_tokens.into_iter().zip(steering.biases).collect(),
+            min_new_tokens: steering.min_new_tokens as usize,
+            thinking: Some(Thinking { end: steering.thinking_end, budget })
+                .filter(|it| !it.end.is_empty()),
+            reported: steering.reported,
+        }
+    }
+}
+
 impl From<StepResult> for proto::StepResult {
     fn from(result: StepResult) -> Self {
         let output = |output: SlotOutput| proto::SlotOutput {
             slot: Some(output.slot.into()),
             scored: convert(output.scored),
             sampled: convert(output.sampled),
+            failure: output.failure,
         };
         Self {
             epoch: result.id.epoch.0,
@@ -134,6 +171,7 @@ impl TryFrom<proto::StepResult> for StepResult {
                 slot: slot(output.slot)?,
                 scored: convert(output.scored),
                 sampled: convert(output.sampled),
+                failure: output.failure,
             })
         };
         Ok(Self {

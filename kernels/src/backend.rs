@@ -6,7 +6,7 @@ use anyhow::Result;
 use lockstep_common::ids::{PageId, Token};
 use lockstep_common::sampling::{Choice, Sampling};
 
-use crate::{Batch, HeadNorms, Heads, LatentHeads, LatentNorms, Loader};
+use crate::{Batch, HeadNorms, Heads, LatentHeads, LatentNorms, Loader, Steer};
 
 /// Makes a rank's collectives fail instead of waiting for a peer that is gone, until it next
 /// offers to join a group. It may be called from any thread, at any time, and does not block.
@@ -72,6 +72,9 @@ pub trait Backend: Loader {
         stage: Stage,
         operations: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()>;
+    /// Steers some of the batch's picks, which are listed in order. It comes before every
+    /// [`Stage::Sample`], even if there are none.
+    fn steer(&mut self, steers: Vec<Steer>) -> Result<()>;
     /// Ends the step.
     fn submit(&mut self) -> Result<Self::Pending>;
 

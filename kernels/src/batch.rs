@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+use lockstep_common::grammar::TokenSet;
+use lockstep_common::ids::Token;
+
 /// Consecutive tokens of one sequence. They are consecutive rows of the batch too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
@@ -22,6 +25,18 @@ pub struct Pick {
     pub sample: bool,
     /// How many of the likeliest tokens to report: at most the vocabulary, and `MAX_TOP_LOGPROBS`.
     pub top: usize,
+}
+
+/// What a pick is told at the last moment, as `lockstep_common::steering` defines it.
+#[derive(Clone, Debug, Default)]
+pub struct Steer {
+    /// Its index in the batch.
+    pub pick: usize,
+    /// Never empty. This and the bias are only for a pick that samples.
+    pub allowed: Option<TokenSet>,
+    pub bias: Vec<(Token, f32)>,
+    /// These take the last places of the pick's `top`.
+    pub reported: Vec<Token>,
 }
 
 #[derive(Clone, Debug, Default)]

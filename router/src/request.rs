@@ -4,6 +4,7 @@ use std::ops::Deref;
 
 use lockstep_common::ids::Token;
 use lockstep_common::sampling::{Choice, MAX_TOP_LOGPROBS, Sampling};
+use lockstep_common::steering::{MAX_BIASES, Steering};
 
 /// One sequence to generate, not yet checked.
 #[derive(Clone, Debug, PartialEq)]
@@ -14,6 +15,8 @@ pub struct Draft {
     /// Generating one of these ends the output. It is still delivered and counted.
     pub stop_tokens: Vec<Token>,
     pub sampling: Sampling,
+    /// Its grammar must have been compiled once, since [`Request::check`] cannot do that.
+    pub steering: Steering,
     /// How many of the likeliest tokens to report with each choice.
     pub top_logprobs: usize,
     /// Scores the prompt's tokens from this position on, which is from 1 to the last position.
@@ -70,11 +73,7 @@ impl Request {
             context - prompt
         );
         for (field, tokens) in [("prompt", &draft.prompt), ("stop_token_ids", &draft.stop_tokens)] {
-            let largest = tokens.iter().max().map_or(0, |&token| token as usize);
-            require!(
-                largest < vocab,
-                "{field}: token id {largest} is outside the model's vocabulary of {vocab}"
-            );
+            check_tokens(field, tokens, vocab)?;
         }
         let (top, most) = (draft.top_logprobs, MAX_TOP_LOGPROBS.min(vocab));
         require!(top <= most, "top_logprobs: expected at most {most}, not {top}");
@@ -82,6 +81,7 @@ impl Request {
             draft.score_from.is_none_or(|position| (1..prompt).contains(&position)),
             "score_from: expected a position after the first of the prompt's {prompt} tokens"
         );
+        check_steering(&draft, vocab)?;
         draft.sampling = check_sampling(draft.sampling, vocab)?;
         Ok(Self(draft))
     }
@@ -90,6 +90,48 @@ impl Request {
     pub fn with_seed(&self, seed: u64) -> Self {
         Self(Draft { sampling: Sampling { seed, ..self.sampling }, ..self.0.clone() })
     }
+}
+
+fn check_tokens(field: &str, tokens: &[Token], vocab: usize) -> Result<(), Invalid> {
+    let largest = tokens.iter().max().map_or(0, |&token| token as usize);
+    require!(
+        largest < vocab,
+        "{field}: token id {largest} is outside the model's vocabulary of {vocab}"
+    );
+    Ok(())
+}
+
+fn check_steering(draft: &Draft, vocab: usize) -> Result<(), Invalid> {
+    let Steering { grammar, bias, min_new_tokens, thinking, reported } = &draft.steering;
+    let most = draft.max_new_tokens;
+    require!(
+        *min_new_tokens <= most,
+        "min_new_tokens: {min_new_tokens} is beyond the limit of {most} tokens"
+    );
+    require!(
+        grammar.is_none() || !draft.stop_tokens.is_empty(),
+        "ignore_eos: structured output needs a token to end with"
+    );
+    require!(bias.len() <= MAX_BIASES, "logit_bias: expected at most {MAX_BIASES} tokens");
+    require!(
+        bias.iter().all(|(_, bias)| bias.abs() <= 100.0),
+        "logit_bias: expected numbers from -100 to 100"
+    );
+    let mut biased: Vec<_> = bias.iter().map(|&(token, _)| token).collect();
+    biased.sort_unstable();
+    require!(biased.is_sorted_by(|a, b| a < b), "logit_bias: a token is listed twice");
+    check_tokens("logit_bias", &biased, vocab)?;
+    let room = MAX_TOP_LOGPROBS.min(vocab) - draft.top_logprobs;
+    require!(
+        reported.len() <= room,
+        "token_ids_logprob: beside the top logprobs, there is room for {room} tokens"
+    );
+    check_tokens("token_ids_logprob", reported, vocab)?;
+    if let Some(thinking) = thinking {
+        require!(!thinking.end.is_empty(), "reasoning: the model has no tokens that end it");
+        check_tokens("reasoning", &thinking.end, vocab)?;
+    }
+    Ok(())
 }
 
 /// Also settles the ways of saying one thing, so that ranks see only one of them.
@@ -157,6 +199,7 @@ mod tests {
             max_new_tokens: 7,
             stop_tokens: vec![19],
             sampling: Sampling { temperature: 0.5, top_k: 5, top_p: 0.9, ..Sampling::GREEDY },
+            steering: Steering::default(),
             top_logprobs: 20,
             score_from: Some(2),
         };
@@ -179,6 +222,11 @@ mod tests {
         refuses("top_logprobs", |draft| draft.top_logprobs = 21);
         refuses("score_from", |draft| draft.score_from = Some(0));
         refuses("score_from", |draft| draft.score_from = Some(3));
+        refuses("min_new_tokens", |draft| draft.steering.min_new_tokens = 8);
+        refuses("logit_bias", |draft| draft.steering.bias = vec![(20, 1.0)]);
+        refuses("logit_bias", |draft| draft.steering.bias = vec![(1, f32::NAN)]);
+        refuses("logit_bias", |draft| draft.steering.bias = vec![(1, 1.0), (1, 2.0)]);
+        refuses("token_ids_logprob", |draft| draft.steering.reported = vec![1]);
         refuses("top_p", |draft| draft.sampling.top_p = 0.0);
         refuses("repetition_penalty", |draft| draft.sampling.repetition_penalty = 1e-30);
     }

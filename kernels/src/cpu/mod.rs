@@ -44,7 +44,7 @@ use self::rope::Rope;
 use self::sequences::{Own, Sequence};
 use crate::{
     Backend, Batch, HeadNorms, Heads, Interrupt, LatentHeads, LatentNorms, Pending, Pick, Setup,
-    Stage,
+    Stage, Steer,
 };
 
 pub struct Cpu {
@@ -63,6 +63,7 @@ pub struct Cpu {
     /// The rows of one round of picks, side by side. Made when the head's width is known.
     picked: Option<Rows>,
     logits: Rows,
+    steers: Vec<Steer>,
     choices: Vec<Choice>,
 }
 
@@ -97,6 +98,7 @@ impl Cpu {
             batch: Batch::default(),
             rows: 0,
             picked: None,
+            steers: Vec::new(),
             choices: Vec::new(),
         })
     }
@@ -198,6 +200,11 @@ impl Backend for Cpu {
 
     fn stage(&mut self, _: Stage, operations: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         operations(self)
+    }
+
+    fn steer(&mut self, steers: Vec<Steer>) -> Result<()> {
+        self.steers = steers;
+        Ok(())
     }
 
     fn submit(&mut self) -> Result<Vec<Choice>> {
@@ -344,13 +351,17 @@ impl Backend for Cpu {
 
     fn choose(&mut self, round: usize) -> Result<()> {
         let picks = round_of(&self.batch, &self.setup, round);
-        let choices = vec![OnceLock::new(); picks.len()];
+        let (choices, unsteered) = (vec![OnceLock::new(); picks.len()], Steer::default());
         let (logits, vocab) = (self.logits.share::<f32>(), self.setup.vocab);
         self.pool.run(picks.len(), |index| {
             // SAFETY: each task has a row of its own.
             let row = unsafe { logits.part(index, 0, vocab.next_multiple_of(LANES)) };
             let (pick, sequence) = (picks[index], &self.sequences[picks[index].slot]);
-            choices[index].get_or_init(|| call!(self, sample::choose(row, vocab, pick, sequence)));
+            let in_batch = round * self.setup.picks_per_round() + index;
+            let steer = self.steers.binary_search_by_key(&in_batch, |steer| steer.pick);
+            let steer = steer.map_or(&unsteered, |found| &self.steers[found]);
+            choices[index]
+                .get_or_init(|| call!(self, sample::choose(row, vocab, pick, steer, sequence)));
         });
         for (pick, choice) in picks.iter().zip(choices.into_iter().filter_map(OnceLock::into_inner))
         {

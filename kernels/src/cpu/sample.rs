@@ -5,17 +5,24 @@
 
 use std::f32::consts::LOG2_E;
 
+use lockstep_common::grammar::TokenSet;
 use lockstep_common::ids::Token;
 use lockstep_common::sampling::{Choice, Sampling, derive_seed, gumbel, gumbel_bound};
 
 use super::isa::{Kernel, LANES, Lanes};
 use super::sequences::Sequence;
-use crate::Pick;
+use crate::{Pick, Steer};
 
 type Candidate = (Token, f32);
 
 /// `row` is whole vectors, of which the first `vocab` logits count. It is used up.
-pub fn choose<K: Kernel>(row: &mut [f32], vocab: usize, pick: Pick, sequence: &Sequence) -> Choice {
+pub fn choose<K: Kernel>(
+    row: &mut [f32],
+    vocab: usize,
+    pick: Pick,
+    steer: &Steer,
+    sequence: &Sequence,
+) -> Choice {
     row[vocab..].fill(f32::NEG_INFINITY);
     let peak = largest::<K::V>(row);
     let log_total = mass::<K::V>(row, peak, 1.0).ln();
@@ -23,18 +30,27 @@ pub fn choose<K: Kernel>(row: &mut [f32], vocab: usize, pick: Pick, sequence: &S
         return Choice { token: 0, logprob: f32::NAN, top: Vec::new() };
     }
     let logprob = |logit: f32| logit - peak - log_total;
-    let mut top = best::<K::V>(row, pick.top);
+    let mut top = best::<K::V>(row, pick.top - steer.reported.len());
+    top.extend(steer.reported.iter().map(|&token| (token, row[token as usize])));
     top.iter_mut().for_each(|(_, logit)| *logit = logprob(*logit));
     if !pick.sample {
         let token = sequence.tokens[pick.position];
         return Choice { token, logprob: logprob(row[token as usize]), top };
     }
 
-    let originals = penalise(row, sequence, pick.position);
-    let peak = if originals.is_empty() { peak } else { largest::<K::V>(row) };
+    let mut originals = penalise(row, sequence, pick.position);
+    for &(token, bias) in &steer.bias {
+        originals.push((token, row[token as usize]));
+        row[token as usize] += bias;
+    }
+    if let Some(allowed) = &steer.allowed {
+        keep_only::<K::V>(row, allowed);
+    }
+    let unchanged = originals.is_empty() && steer.allowed.is_none();
+    let peak = if unchanged { peak } else { largest::<K::V>(row) };
     let sampling = &sequence.sampling;
     let token = match sampling.temperature {
-        0.0 => at_least::<K::V>(row, peak)[0].0,
+        0.0 => at_least::<K::V>(row, peak).first().map_or(0, |first| first.0),
         _ => draw::<K::V>(row, peak, floor::<K::V>(row, peak, sampling), sampling, pick.position),
     };
     let original = originals.iter().find(|original| original.0 == token);
@@ -64,6 +80,20 @@ fn penalise(row: &mut [f32], sequence: &Sequence, position: usize) -> Vec<Candid
         (token, original)
     };
     seen.chunk_by(|a, b| a.0 == b.0).map(penalise_one).collect()
+}
+
+fn keep_only<V: Lanes>(row: &mut [f32], allowed: &TokenSet) {
+    let halves = allowed.0.iter().flat_map(|word| [word & 0xffff, word >> LANES]);
+    V::enable(
+        #[inline(always)]
+        || {
+            for (logits, bits) in row.as_chunks_mut::<LANES>().0.iter_mut().zip(halves) {
+                for (lane, logit) in logits.iter_mut().enumerate() {
+                    *logit = if bits & (1 << lane) != 0 { *logit } else { f32::NEG_INFINITY };
+                }
+            }
+        },
+    );
 }
 
 /// The least logit that survives top-k, top-p and min-p.

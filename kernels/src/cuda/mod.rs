@@ -15,6 +15,7 @@ mod plan;
 mod product;
 mod rows;
 mod sampler;
+mod steering;
 mod step;
 mod tiling;
 
@@ -39,7 +40,7 @@ use self::rows::{Rope, RowKernels};
 use self::sampler::{InFlight, Sampler};
 use self::step::Messenger;
 use crate::twin::{self, Case};
-use crate::{Backend, Batch, HeadNorms, Heads, Interrupt, LatentHeads, LatentNorms, Setup, Stage};
+use crate::{Backend, Batch, HeadNorms, Heads, Interrupt, LatentHeads, LatentNorms, Setup, Stage, Steer};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -265,6 +266,10 @@ impl Backend for Cuda {
             self.graphs.insert(key, graph);
         }
         Ok(self.graphs[&key].iter().try_for_each(CudaGraph::launch)?)
+    }
+
+    fn steer(&mut self, steers: Vec<Steer>) -> Result<()> {
+        self.sampler.steer(&mut self.uploader, &steers)
     }
 
     fn submit(&mut self) -> Result<InFlight> {

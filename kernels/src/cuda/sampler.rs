@@ -9,11 +9,11 @@ use lockstep_common::ids::Token;
 use lockstep_common::plan::STEPS_IN_FLIGHT;
 use lockstep_common::sampling::{Choice, MAX_TOP_LOGPROBS};
 
-use super::Current;
 use super::compile::Unit;
 use super::device::{Device, Kernel, Module};
-use super::memory::{Buffer, Pinned};
-use crate::{Dtype, Pending, Pick, Setup};
+use super::memory::{Buffer, Pinned, Uploader};
+use super::{Current, steering};
+use crate::{Dtype, Pending, Pick, Setup, Steer};
 
 const RUN_TOKENS: usize = 128;
 const PEAK_BYTES: usize = 16;
@@ -44,6 +44,9 @@ pub struct Sampler {
     choose: Kernel,
     /// `[ranks, picks, vocabulary share]` for the present round.
     pub logits: Buffer,
+    steering: Buffer,
+    /// Whether `steering` holds any steers, which a step without them must clear.
+    is_steered: bool,
     scores: Buffer,
     peaks: Buffer,
     /// For each pick of the step, its token and then its likeliest ones.
@@ -53,14 +56,15 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// The bytes of the logits, scores, peaks and results.
-    fn sizes(setup: &Setup) -> [usize; 4] {
+    /// The bytes of the logits, scores, peaks, results and steering.
+    fn sizes(setup: &Setup) -> [usize; 5] {
         let (picks, runs) = (setup.picks_per_round(), setup.vocab.div_ceil(RUN_TOKENS));
         [
             setup.ranks * picks * setup.vocab_share() * size_of::<f32>(),
             picks * runs * RUN_TOKENS * size_of::<f32>(),
             picks * 2 * runs * PEAK_BYTES,
             setup.max_rows * (1 + MAX_TOP_LOGPROBS) * size_of::<Entry>(),
+            steering::most_bytes(setup),
         ]
     }
 
@@ -69,7 +73,8 @@ impl Sampler {
     }
 
     pub fn new(device: &Arc<Device>, setup: Setup, module: &Module) -> Result<Self> {
-        let [logit_bytes, score_bytes, peak_bytes, result_bytes] = Self::sizes(&setup);
+        let [logit_bytes, score_bytes, peak_bytes, result_bytes, steering_bytes] =
+            Self::sizes(&setup);
         let idle = channel();
         for _ in 0..=STEPS_IN_FLIGHT {
             idle.0.send(Pinned::new(device, result_bytes)?).expect("the receiver is right here");
@@ -80,6 +85,8 @@ impl Sampler {
             survey: module.kernel("survey")?,
             choose: module.kernel("choose")?,
             logits: Buffer::zeroed(device, logit_bytes)?,
+            steering: Buffer::zeroed(device, steering_bytes)?,
+            is_steered: false,
             scores: Buffer::new(device, score_bytes)?,
             peaks: Buffer::new(device, peak_bytes)?,
             results: Buffer::zeroed(device, result_bytes)?,
@@ -87,19 +94,26 @@ impl Sampler {
         })
     }
 
+    pub fn steer(&mut self, uploader: &mut Uploader, steers: &[Steer]) -> Result<()> {
+        if std::mem::replace(&mut self.is_steered, !steers.is_empty()) || self.is_steered {
+            uploader.send(&self.steering, [&steering::encode(steers)[..]])?;
+        }
+        Ok(())
+    }
+
     pub fn choose(&self, step: Current, picks: std::ops::Range<usize>) -> Result<()> {
-        let Self { logits, scores, peaks, results, .. } = self;
+        let Self { steering, logits, scores, peaks, results, .. } = self;
         let (first, count, message) = (&picks.start, &picks.len(), &step.message);
         let (share, vocab) = (&self.setup.vocab_share(), &self.setup.vocab);
         self.survey.launch(
             [*count, vocab.div_ceil(SURVEY_THREADS / 32 * RUN_TOKENS)],
             SURVEY_THREADS,
-            &[message, logits, scores, peaks, first, count, share, vocab],
+            &[message, steering, logits, scores, peaks, first, count, share, vocab],
         )?;
         self.choose.launch(
             [*count, 1],
             CHOOSE_THREADS,
-            &[message, logits, scores, peaks, results, first, count, share, vocab],
+            &[message, steering, logits, scores, peaks, results, first, count, share, vocab],
         )
     }
 

@@ -4,10 +4,11 @@
 //! is waited for until all are launched, so each reads the tokens of the last on the device.
 
 use anyhow::Result;
+use lockstep_common::grammar::TokenSet;
 use lockstep_common::sampling::{MAX_TOP_LOGPROBS, Sampling, derive_seed};
 
 use super::{Case, Seen, alone, batch, launch, matrix, noise, tokens};
-use crate::{Backend, Dtype, Pending, Pick, Setup, Span};
+use crate::{Backend, Batch, Dtype, Pending, Pick, Setup, Span, Steer};
 
 const WIDTH: usize = 16;
 
@@ -60,6 +61,30 @@ impl Choices {
             _ => (0..4).map(|seed| 2.0 * noise(seed, token, column)).sum(),
         }
     }
+}
+
+/// Steers picks in each way and in none, and leaves some whole batches alone.
+pub(super) fn steers(batch: &Batch, vocab: usize) -> Vec<Steer> {
+    let steer = |(index, pick): (usize, &Pick)| {
+        let seed = derive_seed(pick.slot as u64, pick.position as u64);
+        let mut steer =
+            Steer { pick: index, reported: tokens(seed, pick.top / 2, vocab), ..Steer::default() };
+        if pick.sample && seed & 1 == 1 {
+            let mut allowed = TokenSet::uniform(vocab, false);
+            tokens(seed, 1 + index * 50, vocab)
+                .into_iter()
+                .for_each(|token| allowed.set(token, true));
+            steer.allowed = Some(allowed);
+        }
+        if pick.sample && seed & 2 == 2 {
+            steer.bias = (0..vocab)
+                .step_by(1 + vocab / 90)
+                .map(|token| (token as u32, (token % 9) as f32 - 3.0))
+                .collect();
+        }
+        (pick.position % 4 != 0).then_some(steer)
+    };
+    batch.picks.iter().enumerate().filter_map(steer).collect()
 }
 
 impl Case for Choices {

@@ -128,8 +128,10 @@ fn launch<B: Backend>(
     forward: impl FnOnce(&mut B, &mut B::Operand) -> Result<()>,
 ) -> Result<B::Pending> {
     let rounds = batch.picks.len().div_ceil(backend.setup().picks_per_round());
+    let steers = choices::steers(&batch, backend.setup().vocab);
     backend.begin(batch)?;
     backend.stage(Stage::Forward, |backend| forward(backend, x))?;
+    backend.steer(steers)?;
     backend.stage(Stage::Sample, |backend| {
         (0..rounds).try_for_each(|round| {
             backend.logits(x, head, round)?;

@@ -183,7 +183,7 @@ impl Lane {
         }
         let mut sequence = self.waiting.remove(&id).expect("it was found among the waiting");
         let (slot, cached) = (self.slots.take(id), table.pages().len() * PAGE_TOKENS);
-        self.changes.push((slot, Change::Admit(sequence.admission(cached))));
+        self.changes.push((slot, Change::Admit(sequence.admission(cached).into())));
         let running = Running { sequence, slot, table, planned: cached, promised: 0 };
         self.changes.push(running.map_from(0));
         self.running.insert(id, running);

@@ -56,6 +56,8 @@ impl Sequence {
             prompt_len: self.request.prompt.len(),
             cached,
             sampling: self.request.sampling,
+            steering: self.request.steering.clone(),
+            stop_tokens: self.request.stop_tokens.clone(),
             top_logprobs: self.request.top_logprobs,
             score_from: self.score_from(),
         }
@@ -74,8 +76,12 @@ impl Sequence {
     pub fn confirm(&mut self, output: SlotOutput) -> Update {
         let mut update = self.update();
         self.losses = 0;
-        if output.scored.iter().chain(&output.sampled).any(|choice| choice.logprob.is_nan()) {
-            update.finish = Some(Finish::Failed("the model's logits are not finite".into()));
+        let is_nan =
+            output.scored.iter().chain(&output.sampled).any(|choice| choice.logprob.is_nan());
+        if let Some(cause) =
+            output.failure.or_else(|| is_nan.then(|| "the model's logits are not finite".into()))
+        {
+            update.finish = Some(Finish::Failed(cause));
             return update;
         }
         self.next_scored += output.scored.len();

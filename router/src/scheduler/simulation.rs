@@ -82,7 +82,7 @@ impl FakeRank {
             match change {
                 Change::Admit(admission) => {
                     assert!(self.seats.keys().all(|taken| taken.index != slot.index));
-                    self.seats.insert(slot, (admission, Vec::new()));
+                    self.seats.insert(slot, (*admission, Vec::new()));
                 }
                 Change::Map { first, pages } => {
                     let table = &mut self.seats.get_mut(&slot).unwrap().1;
@@ -125,7 +125,8 @@ impl FakeRank {
             (end == seat.tokens.len()).then(|| sample(stored[end - 1], seat.sampling.seed));
         seat.cached = end;
         seat.tokens.extend(sampled.iter().map(|choice| choice.token));
-        let output = SlotOutput { slot, scored, sampled: sampled.into_iter().collect() };
+        let output =
+            SlotOutput { slot, scored, sampled: sampled.into_iter().collect(), failure: None };
         (!output.scored.is_empty() || !output.sampled.is_empty()).then_some(output)
     }
 }
@@ -242,7 +243,15 @@ fn roomy_world(groups: usize, step_tokens: usize) -> World {
 
 fn draft(prompt: Vec<Token>, max_new_tokens: usize) -> Draft {
     let (stop_tokens, sampling) = (Vec::new(), Sampling::GREEDY);
-    Draft { prompt, max_new_tokens, stop_tokens, sampling, top_logprobs: 0, score_from: None }
+    Draft {
+        prompt,
+        max_new_tokens,
+        stop_tokens,
+        sampling,
+        steering: Default::default(),
+        top_logprobs: 0,
+        score_from: None,
+    }
 }
 
 /// Prompts are cut from a few stems, and seeds repeat, so prefixes and whole outputs coincide.
@@ -355,8 +364,12 @@ fn a_step_may_yield_several_tokens_but_never_passes_the_limit() {
     world.plan();
     let StepPlan { id, advances, .. } = &world.in_flight[0];
     let sampled: Vec<_> = (0..5).map(|token| choice(token, 0)).collect();
-    let output =
-        SlotOutput { slot: advances[0].slot, scored: Vec::new(), sampled: sampled.clone() };
+    let output = SlotOutput {
+        slot: advances[0].slot,
+        scored: Vec::new(),
+        sampled: sampled.clone(),
+        failure: None,
+    };
     let (_, update) = &world.scheduler.confirm(StepResult { id: *id, outputs: vec![output] })[0];
     assert_eq!((&update.generated[..], &update.finish), (&sampled[..3], &Some(Finish::Length)));
 }

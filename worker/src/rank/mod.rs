@@ -1,5 +1,6 @@
 //! A rank's process: it loads its shard, then does what the router says until the router goes.
 
+mod guide;
 mod line;
 mod runner;
 mod seats;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use lockstep_common::files::ModelFiles;
+use lockstep_common::grammar::Grammars;
 use lockstep_common::ids::PAGE_TOKENS;
 use lockstep_common::model::ModelConfig;
 use lockstep_common::settings::{Device, Settings};
@@ -106,6 +108,7 @@ fn start(launch: &Launch, line: &Line) -> Result<Infallible> {
     let setup = plan::setup(&config, &settings, launch.rank, weights.dtype(), on_gpu)?;
     let layout = Layout::new(&config, &settings, launch.rank);
     let source = Source { config: &config, weights: &*weights, layout };
+    let grammars = Grammars::new(files.clone(), config.vocab);
     let loaded = |place: String| {
         let seconds = started.elapsed().as_secs_f32();
         tracing::info!(
@@ -127,7 +130,7 @@ fn start(launch: &Launch, line: &Line) -> Result<Infallible> {
             launch.rank,
             Memory::Gpu(cuda::memory_bytes(launch.gpu)?),
         )?;
-        let runner = Runner::load(Cuda::new(setup, options)?, source)?;
+        let runner = Runner::load(Cuda::new(setup, options)?, source, grammars)?;
         drop(weights);
         loaded(format!("GPU {}", launch.gpu));
         obey(runner, "cuda", usize::MAX, line)
@@ -135,7 +138,7 @@ fn start(launch: &Launch, line: &Line) -> Result<Infallible> {
         plan::ensure_fits(&config, &settings, launch.rank, Memory::Cpu(cpu::available_memory()))?;
         let cpu = Cpu::new(setup, launch.threads, launch.address)?;
         let place = format!("the CPU ({:?}, {} threads)", cpu.isa(), launch.threads);
-        let runner = Runner::load(cpu, source)?;
+        let runner = Runner::load(cpu, source, grammars)?;
         drop(weights);
         loaded(place);
         let budget = settings.max_total_tokens.map_or(CPU_KV_BYTES, |_| usize::MAX);

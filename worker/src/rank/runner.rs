@@ -1,10 +1,12 @@
 //! One rank's model on its device, and the steps that it takes.
 
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use lockstep_common::grammar::Grammars;
 use lockstep_common::ids::{PAGE_TOKENS, StepId};
-use lockstep_common::plan::{StepPlan, StepResult};
+use lockstep_common::plan::{SlotOutput, StepPlan, StepResult};
 use lockstep_kernels::{Backend, Interrupt, Pending, Stage};
 
 use super::seats::{Receipt, Seats};
@@ -19,6 +21,9 @@ pub struct Runner<B: Backend> {
     pages: usize,
     group: Shard,
     seats: Seats,
+    grammars: Grammars,
+    /// The outputs of the last step that sampled for a guide which follows them.
+    feedback: Option<mpsc::Receiver<Vec<SlotOutput>>>,
     ops: B,
 }
 
@@ -26,12 +31,14 @@ pub struct Runner<B: Backend> {
 pub struct Launched<P> {
     pub id: StepId,
     pending: P,
-    /// Only rank 0 reports its choices.
-    receipt: Option<Receipt>,
+    receipt: Receipt,
+    feedback: Option<mpsc::Sender<Vec<SlotOutput>>>,
+    /// Only rank 0 tells the router its choices.
+    reports: bool,
 }
 
 impl<B: Backend> Runner<B> {
-    pub fn load(mut ops: B, source: Source) -> Result<Self> {
+    pub fn load(mut ops: B, source: Source, grammars: Grammars) -> Result<Self> {
         let (rank, layers, mut told) = (ops.setup().rank, source.config.layers, Instant::now());
         let model = Decoder::load(&mut ops, source, |loaded| {
             if told.elapsed() > PROGRESS_EVERY {
@@ -40,7 +47,15 @@ impl<B: Backend> Runner<B> {
             }
         })?;
         let group = source.layout.group;
-        Ok(Self { model, pages: 0, group, seats: Seats::new(0, group), ops })
+        Ok(Self {
+            model,
+            pages: 0,
+            group,
+            seats: Seats::new(0, group),
+            grammars,
+            feedback: None,
+            ops,
+        })
     }
 
     /// The KV pages that fit, up to what `budget` bytes or one whole context take, whichever is more.
@@ -68,6 +83,7 @@ impl<B: Backend> Runner<B> {
             self.pages = pages;
         }
         self.seats = Seats::new(self.ops.setup().max_slots, self.group);
+        self.feedback = None;
         self.ops.join(offers)
     }
 
@@ -76,11 +92,22 @@ impl<B: Backend> Runner<B> {
         for (slot, change) in plan.changes {
             seats.apply(ops, slot, change)?;
         }
-        let (batch, receipt) = seats.advance(&plan.advances)?;
+        let (batch, mut receipt) = seats.advance(&plan.advances)?;
         let rounds = batch.picks.len().div_ceil(ops.setup().picks_per_round());
         ops.begin(batch)?;
         ops.stage(Stage::Forward, |ops| model.forward(ops))?;
+
+        // The device is busy with the forward pass while the host waits for tokens and makes masks.
+        let mut feedback = None;
+        if seats.follows_output(&receipt) {
+            let (sender, receiver) = mpsc::channel();
+            if let Some(earlier) = self.feedback.replace(receiver) {
+                seats.learn(&earlier.recv().context("the step before this one failed")?);
+            }
+            feedback = Some(sender);
+        }
         if rounds > 0 {
+            ops.steer(seats.steer(&mut receipt, &self.grammars))?;
             ops.stage(Stage::Sample, |ops| {
                 (0..rounds).try_for_each(|round| {
                     model.logits(ops, round)?;
@@ -88,15 +115,22 @@ impl<B: Backend> Runner<B> {
                 })
             })?;
         }
-        let receipt = (ops.setup().rank == 0).then_some(receipt);
-        Ok(Launched { id: plan.id, pending: ops.submit()?, receipt })
+        Ok(Launched {
+            id: plan.id,
+            pending: ops.submit()?,
+            receipt,
+            feedback,
+            reports: ops.setup().rank == 0,
+        })
     }
 }
 
 impl<P: Pending> Launched<P> {
     pub fn wait(self) -> Result<StepResult> {
-        let choices = self.pending.wait()?;
-        let outputs = self.receipt.map(|receipt| receipt.distribute(choices)).unwrap_or_default();
-        Ok(StepResult { id: self.id, outputs })
+        let outputs = self.receipt.distribute(self.pending.wait()?);
+        if let Some(feedback) = self.feedback {
+            let _ = feedback.send(outputs.clone());
+        }
+        Ok(StepResult { id: self.id, outputs: if self.reports { outputs } else { Vec::new() } })
     }
 }

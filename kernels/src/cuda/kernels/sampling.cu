@@ -126,11 +126,34 @@ DEVICE void penalise(Four& four, const Seat& seat, const u32* history, u32 lengt
     });
 }
 
+// Places in the steering words, which steering.rs writes. Without a set of allowed tokens, all are.
+struct Steer {
+    u32 allowed_at, bias_at, biases, reported_at, reported;
+};
+
+DEVICE Steer steer_of(const u32* steering, u32 pick) {
+    return pick < steering[0] ? reinterpret_cast<const Steer*>(steering + 1)[pick] : Steer{};
+}
+
+DEVICE void apply(const Steer& steer, const u32* steering, Four& four) {
+    for (u32 i = 0; i < steer.biases; i++) {
+        const u32* pair = steering + steer.bias_at + 2 * i;
+        if (pair[0] - four.first >= 4) continue;
+        four.each([&](u32 token, float& value) {
+            if (token == pair[0]) value += __uint_as_float(pair[1]);
+        });
+    }
+    if (!steer.allowed_at) return;
+    four.each([&](u32 token, float& value) {
+        if (!(steering[steer.allowed_at + token / 32] >> token % 32 & 1)) value = NEGATIVE_INFINITY;
+    });
+}
+
 // Each pick gets a peak for every run of its logits, and then one for every run of its scores:
 // the logits after penalties and temperature. Where nothing is cut, the noise is added at once.
 KERNEL __launch_bounds__(SURVEY_THREADS)
-survey(const Step* step, const float* values, float* scores, Peak* peaks, u32 first_pick, u32 picks,
-       u32 share, u32 vocab) {
+survey(const Step* step, const u32* steering, const float* values, float* scores, Peak* peaks,
+       u32 first_pick, u32 picks, u32 share, u32 vocab) {
     await_earlier_kernels();
     if (first_pick + blockIdx.x >= step->picks.count) return;
     const Pick pick = step->get(step->picks, first_pick + blockIdx.x);
@@ -148,6 +171,8 @@ survey(const Step* step, const float* values, float* scores, Peak* peaks, u32 fi
     const bool penalised = seat.frequency_penalty != 0.0f || seat.presence_penalty != 0.0f ||
                            seat.repetition_penalty != 1.0f;
     if (penalised) penalise(four, seat, step->tokens(pick.slot), pick.position);
+    const Steer steer = steer_of(steering, first_pick + blockIdx.x);
+    apply(steer, steering, four);
     if (seat.temperature > 0.0f) {
         four.each([&](u32, float& value) { value = min(value / seat.temperature, LARGEST_FLOAT); });
         if (!has_cuts(seat, vocab)) {
@@ -159,7 +184,7 @@ survey(const Step* step, const float* values, float* scores, Peak* peaks, u32 fi
                 four.values[0], four.values[1], four.values[2], four.values[3]};
         }
     }
-    if (penalised || seat.temperature > 0.0f) peak = four.peak();
+    if (penalised || steer.allowed_at || steer.biases || seat.temperature > 0.0f) peak = four.peak();
     if (reports) peaks[runs] = peak;
 }
 
@@ -292,10 +317,10 @@ struct Entry {
     float logprob;
 };
 
-// Writes the pick's token, and then its likeliest ones.
+// Writes the pick's token, then its likeliest ones, then those that it was asked to report.
 KERNEL __launch_bounds__(CHOOSE_THREADS, 1)
-choose(const Step* step, const float* values, const float* scores, Peak* peaks, Entry* results,
-       u32 first_pick, u32 picks, u32 share, u32 vocab) {
+choose(const Step* step, const u32* steering, const float* values, const float* scores, Peak* peaks,
+       Entry* results, u32 first_pick, u32 picks, u32 share, u32 vocab) {
     await_earlier_kernels();
     if (first_pick + blockIdx.x >= step->picks.count) return;
     const Pick pick = step->get(step->picks, first_pick + blockIdx.x);
@@ -319,8 +344,14 @@ choose(const Step* step, const float* values, const float* scores, Peak* peaks, 
     }
     if (threadIdx.x == 0) results[0] = entry(*place);
 
+    const Steer steer = steer_of(steering, first_pick + blockIdx.x);
+    const u32 likeliest = pick.top - steer.reported;
+    if (threadIdx.x < steer.reported) {
+        results[1 + likeliest + threadIdx.x] = entry(steering[steer.reported_at + threadIdx.x]);
+    }
+
     // The best of all the runs is reported, and the next best of its run takes its place.
-    for (u32 i = 1; i <= pick.top; i++) {
+    for (u32 i = 1; i <= likeliest; i++) {
         const Rating best = across_block(own_best(peaks, runs), Max());
         if (threadIdx.x < 32) {
             const u32 run = token_of(best) / RUN_TOKENS;
