@@ -19,7 +19,10 @@ macro_rules! sources {
 const SOURCES: &[(&str, &str)] = &sources![
     "attention.cu",
     "common.cuh",
+    "mailbox.cu",
+    "norm.cuh",
     "operand.cuh",
+    "own_rows.cu",
     "pages.cuh",
     "product.cu",
     "rotate.cu",
@@ -191,8 +194,10 @@ impl Cache {
 
 #[cfg(test)]
 mod tests {
-    use super::super::{attention, libraries, product, rows, sampler};
+    use super::super::{attention, libraries, mailbox, own_rows, product, rows, sampler};
     use super::*;
+    use crate::Setup;
+    use crate::twin::{self, Case};
 
     #[test]
     fn no_kernel_spills_or_uses_local_memory() {
@@ -202,7 +207,10 @@ mod tests {
         }
         let check = |architecture: &str| {
             for dtype in [Dtype::Bf16, Dtype::F16] {
-                let dense = [rows::unit(dtype), product::unit(dtype), sampler::unit()];
+                let mut dense = vec![rows::unit(dtype), product::unit(dtype), sampler::unit()];
+                dense.push(own_rows::unit(dtype));
+                let group = |ranks| Setup { ranks, ..twin::Products::small(dtype).setup() };
+                dense.extend([2, 8].iter().flat_map(|&ranks| mailbox::unit(&group(ranks))));
                 let heads = attention::HEAD_SIZES.map(|dim| attention::units(dtype, dim));
                 for unit in dense.iter().chain(heads.as_flattened()) {
                     let (_, log) = unit.compile(architecture).unwrap();

@@ -186,7 +186,7 @@ impl Kernel {
         };
         let function = self.function.cu_function();
         // SAFETY: the driver copies the parameters during the call, and no kernel has more or wider
-        // ones than it is given. Kernels are given no host memory.
+        // ones than it is given. The only host memory that a kernel is given is the alarm.
         unsafe {
             sys::cuLaunchKernelEx(&config, function, pointers.as_mut_ptr(), std::ptr::null_mut())
         }

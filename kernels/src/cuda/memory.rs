@@ -32,9 +32,14 @@ impl Buffer {
 
     pub fn zeroed(device: &Arc<Device>, bytes: usize) -> Result<Self> {
         let buffer = Self::new(device, bytes)?;
-        // SAFETY: the range is the buffer's own.
-        unsafe { result::memset_d8_async(buffer.address, 0, bytes, device.stream.cu_stream()) }?;
+        buffer.fill(0)?;
         Ok(buffer)
+    }
+
+    pub fn fill(&self, byte: u8) -> Result<()> {
+        let stream = self.device.stream.cu_stream();
+        // SAFETY: the range is the buffer's own.
+        Ok(unsafe { result::memset_d8_async(self.address, byte, self.bytes, stream) }?)
     }
 
     /// Grows a scratch buffer. That moves it, so it is only for loading.
@@ -182,6 +187,24 @@ impl Drop for Pinned {
     }
 }
 
+/// The least that a thread is started for.
+const THREAD_BYTES: usize = 512 << 10;
+
+/// Weights come from mapped files. A thread that copies them waits for one read of the disk at a
+/// time, and a fast disk wants many.
+fn copy_side_by_side(copies: &mut [(&mut [u8], &[u8])], threads: usize) {
+    let copy = |share: &mut [(&mut [u8], &[u8])]| {
+        share.iter_mut().for_each(|(to, from)| to.copy_from_slice(from));
+    };
+    let (own, others) = copies.split_at_mut(copies.len().div_ceil(threads));
+    std::thread::scope(|scope| {
+        for share in others.chunks_mut(own.len()) {
+            scope.spawn(move || copy(share));
+        }
+        copy(own);
+    });
+}
+
 /// Sends bytes in stream order, through pinned buffers that take turns. It blocks only when all of
 /// them are still waiting to be copied.
 pub struct Uploader {
@@ -193,7 +216,8 @@ impl Uploader {
     const BUFFER_BYTES: usize = 4 << 20;
 
     pub fn new(device: &Arc<Device>) -> Result<Self> {
-        let ring = (0..=STEPS_IN_FLIGHT).map(|_| Pinned::new(device, Self::BUFFER_BYTES));
+        // A step sends its message and perhaps its steering.
+        let ring = (0..=2 * STEPS_IN_FLIGHT).map(|_| Pinned::new(device, Self::BUFFER_BYTES));
         Ok(Self { device: device.clone(), ring: ring.collect::<Result<_>>()? })
     }
 
@@ -209,14 +233,16 @@ impl Uploader {
         while piece.is_some() {
             self.ring.rotate_left(1);
             let mut room = self.ring[0].contents::<u8>()?;
+            let mut copies = Vec::new();
             while let Some(bytes) = piece
                 && !room.is_empty()
             {
-                let (now, later) = bytes.split_at(room.len().min(bytes.len()));
-                room.split_off_mut(..now.len()).expect("it fits").copy_from_slice(now);
+                let (now, later) = bytes.split_at(room.len().min(bytes.len()).min(THREAD_BYTES));
+                copies.push((room.split_off_mut(..now.len()).expect("it fits"), now));
                 piece = if later.is_empty() { pieces.next() } else { Some(later) };
             }
             let filled = Self::BUFFER_BYTES - room.len();
+            copy_side_by_side(&mut copies, (filled / THREAD_BYTES).max(1));
             self.ring[0].upload(to, sent, filled)?;
             sent += filled;
         }

@@ -3,14 +3,18 @@
 //! A step is one message to the device, a chain of launches on one stream, and one copy back.
 //! Decode batches are padded to a few sizes, and each size replays a recorded graph.
 
+mod alarm;
 mod attention;
 mod blas;
 mod compile;
 mod device;
+mod group;
 mod libraries;
 mod load;
+mod mailbox;
 mod memory;
 mod nccl;
+mod own_rows;
 mod plan;
 mod product;
 mod rows;
@@ -31,16 +35,19 @@ use lockstep_common::sampling::Sampling;
 
 use self::attention::{Attention, Kv};
 use self::device::Device;
+use self::group::Group;
 pub use self::libraries::gpu_count;
 use self::memory::{Buffer, Pinned, Rows, Uploader};
-use self::nccl::{Communicator, Nccl};
+use self::own_rows::OwnRows;
 pub use self::plan::{compile_ahead, memory_bytes, workspace_bytes};
 use self::product::{Matrix, Products};
 use self::rows::{Rope, RowKernels};
 use self::sampler::{InFlight, Sampler};
 use self::step::Messenger;
 use crate::twin::{self, Case};
-use crate::{Backend, Batch, HeadNorms, Heads, Interrupt, LatentHeads, LatentNorms, Setup, Stage, Steer};
+use crate::{
+    Backend, Batch, HeadNorms, Heads, Interrupt, LatentHeads, LatentNorms, Setup, Stage, Steer,
+};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -55,7 +62,7 @@ pub struct Options {
 pub struct Vector(Buffer);
 
 /// What a launch needs to know of the current step.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Current {
     message: u64,
     /// Includes padding, whose rows hold nonsense and reach neither KV pages nor seats.
@@ -65,9 +72,9 @@ struct Current {
 /// One rank's GPU. It is used on the thread that made it, which holds the device's context.
 pub struct Cuda {
     // These two are dropped first, and in this order: a hung collective would block all the rest.
-    graphs: HashMap<(Stage, usize), Option<CudaGraph>>,
-    group: Option<Communicator>,
-    nccl: Option<Nccl>,
+    /// By the padded rows of the whole batch and of the own part.
+    graphs: HashMap<(Stage, [usize; 2]), Option<CudaGraph>>,
+    group: Group,
 
     setup: Setup,
     options: Options,
@@ -77,6 +84,7 @@ pub struct Cuda {
     uploader: Uploader,
     messenger: Messenger,
     row_kernels: RowKernels,
+    own_rows: OwnRows,
     products: Products,
     /// None on a rank without heads.
     attention: Option<Attention>,
@@ -86,6 +94,9 @@ pub struct Cuda {
 
     batch: Batch,
     is_decode: bool,
+    whole: Current,
+    own: Current,
+    /// What operations see: `own` between `narrow` and `widen`, and otherwise `whole`.
     current: Current,
 }
 
@@ -99,25 +110,31 @@ impl Cuda {
     }
 
     fn unchecked(device: Arc<Device>, setup: Setup, options: Options) -> Result<Self> {
-        let nccl = (setup.ranks > 1).then(Nccl::load).transpose()?;
-        let [rows, products, sampling] =
-            device.load([rows::unit(setup.dtype), product::unit(setup.dtype), sampler::unit()])?;
+        let Setup { dtype, .. } = setup;
+        let [rows, own_rows, products, sampling] = device.load([
+            rows::unit(dtype),
+            own_rows::unit(dtype),
+            product::unit(dtype),
+            sampler::unit(),
+        ])?;
         Ok(Self {
             graphs: HashMap::new(),
-            group: None,
-            nccl,
+            group: Group::new(&device, setup)?,
             setup,
             options,
             uploader: Uploader::new(&device)?,
             messenger: Messenger::new(&device, setup, &rows)?,
             row_kernels: RowKernels::new(&rows)?,
+            own_rows: OwnRows::new(&own_rows)?,
             products: Products::new(&device, setup.dtype, &products)?,
             attention: None,
             sampler: Sampler::new(&device, setup, &sampling)?,
             picked: Buffer::new(&device, 0)?,
             batch: Batch::default(),
             is_decode: false,
-            current: Current { message: 0, rows: 0 },
+            whole: Current::default(),
+            own: Current::default(),
+            current: Current::default(),
             device,
             on_trial: false,
         })
@@ -135,12 +152,6 @@ impl Cuda {
         };
         let verdict = self.device.cache.get_or(&format!("{case:?}"), compare);
         verdict.map(drop).context("a CUDA kernel failed the check against its CPU twin")
-    }
-
-    /// The group, unless this rank is alone.
-    fn peers(&self) -> Result<Option<&Communicator>> {
-        ensure!(self.setup.ranks == 1 || self.group.is_some(), "the ranks have not formed a group");
-        Ok(self.group.as_ref())
     }
 
     /// The picks of a round, with padding.
@@ -197,31 +208,19 @@ impl Backend for Cuda {
     }
 
     fn interrupt(&self) -> Interrupt {
-        Arc::new(|| ())
+        let alarm = self.group.alarm.clone();
+        Arc::new(move || alarm.raise())
     }
 
     fn offer(&mut self) -> Result<Vec<u8>> {
-        self.graphs.clear();
-        self.group = None;
-        match &self.nccl {
-            Some(nccl) if self.setup.rank == 0 => nccl.invite(),
-            _ => Ok(Vec::new()),
-        }
+        self.group.leave(std::mem::take(&mut self.graphs))?;
+        self.messenger.clear();
+        self.group.offer()
     }
 
     fn join(&mut self, offers: &[Vec<u8>]) -> Result<()> {
         self.graphs.clear();
-        let Some(nccl) = &self.nccl else { return Ok(()) };
-        let Setup { rank, ranks, dtype, .. } = self.setup;
-        let group = nccl.join(&self.device, offers.first().context("no offers")?, rank, ranks)?;
-        // NCCL connects on first use, by size of message. That is better done now than in a step.
-        let logits = &self.sampler.logits;
-        for count in [32, logits.bytes / size_of::<f32>() / ranks] {
-            group.all_reduce(logits.address, count, dtype)?;
-            group.all_gather(logits.address, count)?;
-        }
-        self.group = Some(group);
-        Ok(self.device.stream.synchronize()?)
+        self.group.join(offers, &self.sampler.logits)
     }
 
     fn admit(
@@ -245,10 +244,13 @@ impl Backend for Cuda {
         if self.is_decode {
             rows = bucket(rows).min(self.setup.picks_per_round());
         }
-        let work = self.attention.as_mut().map(|attention| attention.plan(&batch, rows));
+        let (own, own_rows) = own_rows::part_of(&batch, rows);
+        let work = self.attention.as_mut().map(|attention| attention.plan(&own, own_rows));
         self.messenger.send(&mut self.uploader, &batch, &work.unwrap_or_default())?;
-        self.current = Current { message: self.messenger.message.address, rows };
-        self.batch = batch;
+        let [whole, own] = self.messenger.headers();
+        self.whole = Current { message: whole, rows };
+        self.own = Current { message: own, rows: own_rows };
+        (self.current, self.batch) = (self.whole, batch);
         Ok(())
     }
 
@@ -257,10 +259,12 @@ impl Backend for Cuda {
         stage: Stage,
         operations: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
+        self.group.alarm.check()?;
         if !(self.options.graphs && self.is_decode) {
             return operations(self);
         }
-        let key = (stage, self.current.rows);
+        let key =
+            (stage, [self.whole.rows, if stage == Stage::Forward { self.own.rows } else { 0 }]);
         if !self.graphs.contains_key(&key) {
             let graph = self.record(operations)?;
             self.graphs.insert(key, graph);
@@ -273,7 +277,7 @@ impl Backend for Cuda {
     }
 
     fn submit(&mut self) -> Result<InFlight> {
-        self.sampler.collect(&self.batch.picks)
+        self.sampler.collect(&self.batch.picks, self.group.alarm.witness()?)
     }
 
     fn embed(&mut self, table: &Matrix, out: &mut Rows) -> Result<()> {
@@ -291,6 +295,21 @@ impl Backend for Cuda {
         self.row_kernels.add_norm(self.current, residual, update, weight, epsilon, out)
     }
 
+    fn reduce_add_norm(
+        &mut self,
+        residual: &mut Rows,
+        update: &mut Rows,
+        weight: &Vector,
+        epsilon: f32,
+        out: &mut Rows,
+    ) -> Result<()> {
+        if let Some(mailbox) = self.group.mailbox_for(self.current, update) {
+            return mailbox.reduce_add_norm(self.current, (residual, update), weight, epsilon, out);
+        }
+        self.all_reduce(update)?;
+        self.add_norm(residual, Some(update), weight, epsilon, out)
+    }
+
     fn linear(&mut self, x: &Rows, weights: &Matrix, out: &mut Rows) -> Result<()> {
         self.products.linear(self.current.rows, x, weights, out)
     }
@@ -304,16 +323,18 @@ impl Backend for Cuda {
         anyhow::bail!("MoE does not run on CUDA")
     }
 
-    fn narrow(&mut self, _: &Rows, _: &mut Rows) -> Result<()> {
-        anyhow::bail!("data-parallel attention does not run on CUDA")
+    fn narrow(&mut self, x: &Rows, out: &mut Rows) -> Result<()> {
+        self.current = self.own;
+        self.own_rows.narrow(self.own, x, out)
     }
 
-    fn widen(&mut self, _: &Rows, _: &mut Rows) -> Result<()> {
-        anyhow::bail!("data-parallel attention does not run on CUDA")
+    fn widen(&mut self, x: &Rows, out: &mut Rows) -> Result<()> {
+        self.current = self.whole;
+        self.own_rows.widen(self.own, self.whole, x, out)
     }
 
     fn turn(&mut self, rope: &mut Rope) -> Result<()> {
-        self.row_kernels.turn(self.current, rope)
+        self.row_kernels.turn(self.own, rope)
     }
 
     fn rotate_and_store(
@@ -356,7 +377,7 @@ impl Backend for Cuda {
     }
 
     fn all_reduce(&mut self, x: &mut Rows) -> Result<()> {
-        let Some(group) = self.peers()? else { return Ok(()) };
+        let Some(group) = self.group.peers()? else { return Ok(()) };
         group.all_reduce(x.buffer.address, self.current.rows * x.width, self.setup.dtype)
     }
 
@@ -369,9 +390,9 @@ impl Backend for Cuda {
             self.row_kernels.gather(self.current, x, picks, &self.picked)?;
             picked = self.picked.address;
         }
-        let own = self.peers()?.map_or(all, |group| group.own_part(all, rows * share));
+        let own = self.group.peers()?.map_or(all, |group| group.own_part(all, rows * share));
         self.products.logits(rows, picked, head, own, share)?;
-        self.peers()?.map_or(Ok(()), |group| group.all_gather(all, rows * share))
+        self.group.peers()?.map_or(Ok(()), |group| group.all_gather(all, rows * share))
     }
 
     fn choose(&mut self, round: usize) -> Result<()> {

@@ -11,7 +11,7 @@ use super::device::Device;
 use super::memory::Rows;
 use super::sampler::Sampler;
 use super::step::Messenger;
-use super::{attention, blas, libraries, product, rows, sampler};
+use super::{attention, blas, libraries, mailbox, own_rows, product, rows, sampler};
 use crate::{Setup, Survey};
 
 /// All of a GPU's memory.
@@ -46,6 +46,7 @@ fn buffer_bytes(survey: &Survey) -> usize {
         setup.picks_per_round() * widest_operand * size_of::<u16>(),
         setup.max_rows * survey.rotary_pairs * size_of::<[f32; 2]>(),
         blas::WORKSPACE_BYTES,
+        mailbox::bytes(setup),
         Messenger::bytes(setup),
         Sampler::bytes(setup),
     ];
@@ -56,6 +57,8 @@ fn buffer_bytes(survey: &Survey) -> usize {
 fn units(survey: &Survey) -> Vec<Unit> {
     let dtype = survey.setup.dtype;
     let mut units = vec![rows::unit(dtype), product::unit(dtype), sampler::unit()];
+    units.push(own_rows::unit(dtype));
+    units.extend(mailbox::unit(&survey.setup));
     if let Some(heads) = survey.heads.filter(|heads| heads.query_width() > 0) {
         units.extend(attention::units(dtype, heads.dim));
     }

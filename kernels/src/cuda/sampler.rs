@@ -9,6 +9,7 @@ use lockstep_common::ids::Token;
 use lockstep_common::plan::STEPS_IN_FLIGHT;
 use lockstep_common::sampling::{Choice, MAX_TOP_LOGPROBS};
 
+use super::alarm::Witness;
 use super::compile::Unit;
 use super::device::{Device, Kernel, Module};
 use super::memory::{Buffer, Pinned, Uploader};
@@ -118,18 +119,19 @@ impl Sampler {
     }
 
     /// Queues the copy that ends a step.
-    pub fn collect(&mut self, picks: &[Pick]) -> Result<InFlight> {
+    pub fn collect(&mut self, picks: &[Pick], witness: Witness) -> Result<InFlight> {
         let tops: Vec<_> = picks.iter().map(|pick| pick.top).collect();
         let mut results =
             self.idle.1.try_recv().or_else(|_| Pinned::new(&self.device, self.results.bytes))?;
         let entries = tops.len() + tops.iter().sum::<usize>();
         results.download(&self.results, entries * size_of::<Entry>())?;
-        Ok(InFlight { results, tops, idle: self.idle.0.clone() })
+        Ok(InFlight { results, witness, tops, idle: self.idle.0.clone() })
     }
 }
 
 pub struct InFlight {
     results: Pinned,
+    witness: Witness,
     tops: Vec<usize>,
     idle: Sender<Pinned>,
 }
@@ -137,6 +139,7 @@ pub struct InFlight {
 impl Pending for InFlight {
     fn wait(mut self) -> Result<Vec<Choice>> {
         let mut entries = self.results.contents::<Entry>()?.iter();
+        self.witness.check()?;
         let choice = |&top: &usize| {
             let Entry { token, logprob } = *entries.next().expect("there is room for every pick");
             let top = entries.by_ref().take(top).filter(|_| !logprob.is_nan());

@@ -3,6 +3,7 @@
 //! The records here mirror kernels/step.cuh, word for word.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -38,11 +39,16 @@ struct Header {
     seats: u64,
     seat_words: u32,
     tokens_at: u32,
+    headers_before: u32,
+    first_row: u32,
     rows: List,
     picks: List,
     writes: List,
     attention: [[List; 2]; 2],
 }
+
+/// For the whole batch, and for this rank's own rows.
+type Headers = [Header; 2];
 
 const fn words<T>() -> usize {
     size_of::<T>() / size_of::<u32>()
@@ -64,7 +70,7 @@ struct Write {
 
 pub struct Messenger {
     /// The current message, where kernels read it.
-    pub message: Buffer,
+    message: Buffer,
     setup: Setup,
     header: Header,
     _seats: Buffer,
@@ -82,7 +88,7 @@ impl Messenger {
     /// Of the longest message, apart from its attention.
     fn message_bytes(setup: &Setup) -> usize {
         let rows = setup.max_rows * (size_of::<RowRecord>() + size_of::<PickRecord>());
-        size_of::<Header>() + rows + WRITE_ROOM * size_of::<u32>()
+        size_of::<Headers>() + rows + WRITE_ROOM * size_of::<u32>()
     }
 
     pub fn bytes(setup: &Setup) -> usize {
@@ -161,7 +167,7 @@ impl Messenger {
         batch: &Batch,
         attention: &[Work],
     ) -> Result<()> {
-        let mut message = vec![0; words::<Header>()];
+        let mut message = vec![0; words::<Headers>()];
         let rows = batch.tokens().map(|(slot, position)| [slot, position].map(|n| n as u32));
         self.header.rows = append::<RowRecord>(&mut message, rows);
         let picks = batch.picks.iter().scan(0, |results, pick| {
@@ -180,7 +186,8 @@ impl Messenger {
         loop {
             let writes = self.take_writes(&mut message);
             self.header.writes = append(&mut message, writes.iter().copied());
-            message[..words::<Header>()].copy_from_slice(bytemuck::cast_slice(&[self.header]));
+            let headers = [self.header, self.own_header(batch.own_rows())];
+            message[..words::<Headers>()].copy_from_slice(bytemuck::cast_slice(&headers));
             uploader.send(&self.message, [&message[..]])?;
             if !writes.is_empty() {
                 self.apply_writes.launch([16, 1], 256, &[&self.message])?;
@@ -190,6 +197,22 @@ impl Messenger {
             }
             message.truncate(without_writes);
         }
+    }
+
+    fn own_header(&self, own: Range<usize>) -> Header {
+        let at = self.header.rows[0] as usize + own.start * words::<RowRecord>();
+        let rows = [at, own.len()].map(|n| n as u32);
+        Header { headers_before: 1, first_row: own.start as u32, rows, ..self.header }
+    }
+
+    /// Where kernels find the headers of the whole batch and of the own rows.
+    pub fn headers(&self) -> [u64; 2] {
+        [0, size_of::<Header>() as u64].map(|offset| self.message.address + offset)
+    }
+
+    /// Forgets the changes that have not been sent.
+    pub fn clear(&mut self) {
+        self.writes.clear();
     }
 
     /// Moves the words of as many writes as fit into `message`, and returns their records.

@@ -43,7 +43,7 @@ impl Attention {
 }
 
 /// The spans that advance each sequence from `reached` by `lens`.
-fn advance(reached: &mut [usize], lens: &[usize]) -> Vec<Span> {
+pub(super) fn advance(reached: &mut [usize], lens: &[usize]) -> Vec<Span> {
     let spans = reached.iter_mut().zip(lens).enumerate().map(|(slot, (reached, &len))| Span {
         slot,
         start: std::mem::replace(reached, *reached + len),

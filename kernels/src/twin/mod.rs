@@ -6,6 +6,7 @@
 
 mod attention;
 mod choices;
+mod groups;
 mod products;
 
 use std::fmt::Debug;
@@ -18,6 +19,7 @@ use lockstep_common::sampling::{Choice, derive_seed};
 
 pub use self::attention::Attention;
 pub use self::choices::Choices;
+pub use self::groups::Groups;
 pub use self::products::Products;
 use crate::cpu::Cpu;
 use crate::{Backend, Batch, Dtype, HostMatrix, Pick, Setup, Span, Stage};

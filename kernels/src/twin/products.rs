@@ -4,7 +4,7 @@ use anyhow::Result;
 use lockstep_common::sampling::Sampling;
 
 use super::{Case, Seen, alone, batch, gains, launch, matrix, noise, tokens};
-use crate::{Backend, Dtype, Pending, Setup, Span};
+use crate::{Backend, Batch, Dtype, Pending, Setup, Span};
 
 const VOCAB: usize = 45;
 
@@ -50,6 +50,8 @@ impl Case for Products {
         let (mut x, mut activated) = (backend.operand(hidden)?, backend.operand(own.len())?);
         let (mut residual, mut update) = (backend.sums(hidden)?, backend.sums(hidden)?);
         let mut projected = backend.sums(40)?;
+        let (mut own_x, mut own_projected) = (backend.operand(hidden)?, backend.sums(40)?);
+        let mut widened = backend.sums(40)?;
 
         let mut seen = Vec::new();
         for (step, &rows) in self.steps.iter().enumerate() {
@@ -62,21 +64,25 @@ impl Case for Products {
                     Sampling::GREEDY,
                 )?;
             }
-            let pending =
-                launch(backend, batch(&spans, false, 0), &mut x, &table, |backend, x| {
-                    backend.embed(&table, &mut residual)?;
-                    backend.all_reduce(&mut residual)?;
-                    backend.add_norm(&mut residual, None, &norm, 1e-5, x)?;
-                    backend.gated_linear(x, &gate_up, &mut activated)?;
-                    backend.linear(&activated, &down, &mut update)?;
-                    backend.all_reduce(&mut update)?;
-                    backend.add_norm(&mut residual, Some(&update), &norm, 0.1, x)?;
-                    backend.linear(x, &biased, &mut projected)
-                })?;
+            let batch = Batch { own: Some(rows / 3..rows - rows / 2), ..batch(&spans, false, 0) };
+            let pending = launch(backend, batch, &mut x, &table, |backend, x| {
+                backend.embed(&table, &mut residual)?;
+                backend.all_reduce(&mut residual)?;
+                backend.add_norm(&mut residual, None, &norm, 1e-5, x)?;
+                backend.gated_linear(x, &gate_up, &mut activated)?;
+                backend.linear(&activated, &down, &mut update)?;
+                backend.all_reduce(&mut update)?;
+                backend.add_norm(&mut residual, Some(&update), &norm, 0.1, x)?;
+                backend.linear(x, &biased, &mut projected)?;
+                backend.narrow(x, &mut own_x)?;
+                backend.linear(&own_x, &biased, &mut own_projected)?;
+                backend.widen(&own_projected, &mut widened)
+            })?;
             let logprobs = pending.wait()?.iter().map(|choice| choice.logprob).collect();
             seen.push(Seen::Values("gated_linear and linear", backend.read(&update)?));
             seen.push(Seen::Values("embed and add_norm", backend.read(&residual)?));
             seen.push(Seen::Values("linear with a bias", backend.read(&projected)?));
+            seen.push(Seen::Values("narrow and widen", backend.read(&widened)?));
             seen.push(Seen::Values("logits", logprobs));
         }
         Ok(seen)

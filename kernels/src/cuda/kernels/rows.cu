@@ -1,6 +1,6 @@
 // Operations that take one row at a time, and the writes that seat sequences.
 // Widths are counted in 16-byte chunks.
-#include "operand.cuh"
+#include "norm.cuh"
 #include "step.cuh"
 
 // A given word is always written by the same thread, so a later write wins without any barrier.
@@ -30,38 +30,10 @@ KERNEL embed(const Step* step, const uint4* table, uint4* out, u32 chunks, u32 f
     }
 }
 
-// The row stays in registers between the sum and the scaling.
 KERNEL __launch_bounds__(1024)
 add_norm(uint4* residual, const uint4* update, const uint4* weight, Operand out, float epsilon) {
-    const u32 chunks = out.chunks;
-    uint4 weights[NORM_CHUNKS] = {}, values[NORM_CHUNKS] = {};
-    const u64 row = u64(blockIdx.x) * chunks;
-    const auto each_chunk = [&](auto visit) {
-        UNROLL for (int held = 0; held < NORM_CHUNKS; held++) {
-            const u32 chunk = held * blockDim.x + threadIdx.x;
-            if (chunk < chunks) visit(held, chunk);
-        }
-    };
-    each_chunk([&](int held, u32 chunk) { weights[held] = weight[chunk]; });
-    await_earlier_kernels();
-
-    float squares = 0.0f;
-    each_chunk([&](int held, u32 chunk) {
-        values[held] = residual[row + chunk];
-        if (update) {
-            Eight sum = values[held], added = update[row + chunk];
-            UNROLL for (int i = 0; i < 8; i++) sum.at[i] += added.at[i];
-            residual[row + chunk] = values[held] = sum.packed();
-        }
-        squares += Eight(values[held]).squares();
-    });
-    const float factor = rsqrtf(across_block(squares, Sum()) / (8 * chunks) + epsilon);
-    UNROLL for (int held = 0; held < NORM_CHUNKS; held++) {
-        if (held * blockDim.x >= chunks) break;
-        Eight normed = values[held];
-        normed.scale(factor, weights[held]);
-        out.store(blockIdx.x, held * blockDim.x + threadIdx.x, normed.packed());
-    }
+    const auto added = [&](u32 chunk) { return Eight(update[u64(blockIdx.x) * out.chunks + chunk]); };
+    add_and_norm<NORM_CHUNKS>(residual, update != nullptr, added, weight, out, epsilon);
 }
 
 // Makes the codes of rows that were written without them.

@@ -57,15 +57,18 @@ struct AttentionWork {
     List<Merge> merges;
 };
 
+// A message starts with two of these. They differ in their rows: the first has the whole batch, and
+// the second those whose KV is on this rank. Attention's work counts rows as the second does.
 struct Step {
     u32* seats;
     u32 seat_words, tokens_at;
+    u32 headers_before, first_row;
     List<Row> rows;
     List<Pick> picks;
     List<Write> writes;
     AttentionWork attention[2];
 
-    DEVICE const u32* words() const { return reinterpret_cast<const u32*>(this); }
+    DEVICE const u32* words() const { return reinterpret_cast<const u32*>(this - headers_before); }
 
     template <class T> DEVICE T get(List<T> list, u32 index) const {
         return reinterpret_cast<const T*>(words() + list.at)[index];

@@ -1,7 +1,6 @@
 //! Every CUDA operation against its CPU twin.
 
 use std::io::Write;
-use std::sync::{Barrier, OnceLock};
 
 use lockstep_common::ids::PageId;
 use lockstep_common::sampling::Sampling;
@@ -23,34 +22,14 @@ macro_rules! need_gpus {
     };
 }
 
+mod ranks;
+
 fn check_with(case: &impl Case, options: Options) {
     twin::compare(case, &mut Cuda::new(case.setup(), options).unwrap()).unwrap();
 }
 
 fn check(case: &impl Case) {
     check_with(case, OPTIONS);
-}
-
-/// Runs `case` on two ranks, once in each of two epochs.
-fn check_sharded(case: &(impl Case + Sync)) {
-    let offers: [[OnceLock<Vec<u8>>; 2]; 2] = Default::default();
-    let finished = Barrier::new(2);
-    let run = |rank: usize| {
-        let setup = Setup { rank, ranks: 2, ..case.setup() };
-        let mut cuda = Cuda::new(setup, Options { ordinal: rank, ..OPTIONS }).unwrap();
-        let verdicts = offers.each_ref().map(|offers| {
-            offers[rank].set(cuda.offer().unwrap()).unwrap();
-            cuda.join(&offers.each_ref().map(|offer| offer.wait().clone())).unwrap();
-            let verdict = twin::compare(case, &mut cuda);
-            finished.wait();
-            verdict
-        });
-        verdicts.into_iter().for_each(Result::unwrap);
-    };
-    std::thread::scope(|scope| {
-        scope.spawn(|| run(1));
-        run(0);
-    });
 }
 
 #[test]
@@ -157,20 +136,6 @@ fn a_logit_that_is_no_number_is_reported() {
     for logit in [f32::NAN, f32::INFINITY] {
         check(&Choices { outlier: Some((700, logit)), ..Choices::small(Dtype::F16) });
     }
-}
-
-#[test]
-fn two_ranks_match_one() {
-    need_gpus!(2);
-    check_sharded(&Products { dtype: Dtype::Bf16, hidden: 80, inner: 48, steps: vec![3, 20, 4] });
-    check_sharded(&Choices::small(Dtype::F16));
-}
-
-#[test]
-fn a_rank_may_have_an_empty_shard() {
-    need_gpus!(2);
-    check_sharded(&Products { dtype: Dtype::F16, hidden: 32, inner: 16, steps: vec![1, 20] });
-    check_sharded(&Choices { vocab: 21, prompt: 3, ..Choices::small(Dtype::Bf16) });
 }
 
 #[test]
