@@ -4,7 +4,7 @@ use anyhow::Result;
 use lockstep_common::ids::{PAGE_TOKENS, PageId};
 use lockstep_common::sampling::Sampling;
 
-use super::attention::advance;
+use super::sequences::advance;
 use super::{Case, Seen, alone, batch, gains, launch, matrix, noise, tokens};
 use crate::{Backend, Batch, Dtype, Heads, Pending, Setup};
 

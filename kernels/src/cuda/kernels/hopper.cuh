@@ -30,6 +30,13 @@ struct NamedBarrier {
     }
 };
 
+// An A100 has `mbarrier` too, but can only poll it.
+#if __CUDA_ARCH__ >= 900
+#define PHASE_TEST "try_wait"
+#else
+#define PHASE_TEST "test_wait"
+#endif
+
 // An `mbarrier`, by its address in shared memory.
 struct Barrier {
     u32 at;
@@ -45,20 +52,15 @@ struct Barrier {
     // Waits for the end of a phase with this parity. At first, an odd phase has just ended.
     DEVICE void wait(u32 parity) const {
         asm volatile("{ .reg .pred done;\n"
-                     "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                     "again: mbarrier." PHASE_TEST ".parity.shared::cta.b64 done, [%0], %1;\n"
                      "@!done bra again; }" ::"r"(at), "r"(parity)
                      : "memory");
     }
 };
 
-// `wgmma` reads shared memory by another path than stores and `cp.async` write it. A thread that
-// wrote calls this before the barrier that hands its data over.
+// `wgmma` reads shared memory by another path than stores and `cp.async` write it. This must come
+// between: in each writer before the barrier that hands the data over, or in each reader after it.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-// The first address from `memory` on where a swizzled operand may begin.
-DEVICE u32 swizzle_aligned(const void* memory) {
-    return (u32(__cvta_generic_to_shared(memory)) + 1023) & ~1023u;
-}
 
 // An operand in shared memory, made of blocks of 8 rows by 128 swizzled bytes. `down` bytes lead to
 // the next 8 rows and, in a transposed operand, `across` bytes to the next 128 bytes of a row.
@@ -67,6 +69,11 @@ struct Descriptor {
 
     DEVICE static Descriptor at(u32 address, u32 down, u32 across = 16) {
         return {1ull << 62 | u64(down / 16) << 32 | across / 16 << 16 | address % (1 << 18) / 16};
+    }
+
+    // One made of plain blocks of 8 rows by 16 bytes.
+    DEVICE static Descriptor unswizzled(u32 address, u32 down, u32 across) {
+        return {at(address, down, across).bits & ~(3ull << 62)};
     }
 
     DEVICE Descriptor operator+(u32 bytes) const {
@@ -106,10 +113,13 @@ template <int PENDING, class... T> DEVICE void wgmma_wait(T&... registers) {
 #define SUMS_64(sums, n) SUMS_32(sums, n), SUMS_32(sums, n + 4)
 #define SUMS_128(sums, n) SUMS_64(sums, n), SUMS_64(sums, n + 8)
 #define SUMS_256(sums, n) SUMS_128(sums, n), SUMS_128(sums, n + 16)
-#define TEN_PLACES(t) \
-    "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
+#define TEN_PLACES(t)                                                                      \
+    "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t \
+    "8, %" #t "9, "
 #define PLACES_TO_29 TEN_PLACES() TEN_PLACES(1) TEN_PLACES(2)
 #define PLACES_TO_59 PLACES_TO_29 TEN_PLACES(3) TEN_PLACES(4) TEN_PLACES(5)
+#define PLACES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define PLACES_32 TEN_PLACES() "%10, %11, %12, %13, %14, %15"
 #define PLACES_64 PLACES_TO_29 "%30, %31"
 #define PLACES_128 PLACES_TO_59 "%60, %61, %62, %63"
 #define PLACES_256                                                                      \
@@ -134,3 +144,18 @@ WGMMA(64, uint4, "%32", "{%35, %36, %37, %38}, %34, add, 1, 1, %33", "r"(a.x), "
       "r"(a.w))
 WGMMA(128, uint4, "%64", "{%67, %68, %69, %70}, %66, add, 1, 1, %65", "r"(a.x), "r"(a.y), "r"(a.z),
       "r"(a.w))
+
+// The same for e4m3 operands in shared memory, whose rows have 32 numbers.
+#define WGMMA_E4M3(N, add_place, other_places)                                                    \
+    DEVICE void wgmma_e4m3(float (&sums)[N / 8][4], Descriptor a, Descriptor b, bool add) {       \
+        asm volatile("{ .reg .pred add; setp.ne.b32 add, " add_place ", 0;\n"                     \
+                     "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3"                   \
+                     " {" PLACES_##N "}, " other_places ", add, 1, 1; }"                          \
+                     : SUMS_##N(sums, 0)                                                          \
+                     : "r"(u32(add)), "l"(a.bits), "l"(b.bits));                                  \
+    }
+
+WGMMA_E4M3(16, "%8", "%9, %10")
+WGMMA_E4M3(32, "%16", "%17, %18")
+WGMMA_E4M3(64, "%32", "%33, %34")
+WGMMA_E4M3(128, "%64", "%65, %66")

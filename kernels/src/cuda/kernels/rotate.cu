@@ -30,15 +30,10 @@ KERNEL rotate_and_store(const Step* step, uint4* qkv, const uint4* query_norm,
             low.scale(factor, norm[chunk]);
             high.scale(factor, norm[HALF + chunk]);
         }
-        const auto rotate = [&](int i, float cosine, float sine) {
-            const float a = low.at[i], b = high.at[i];
-            low.at[i] = a * cosine - b * sine;
-            high.at[i] = b * cosine + a * sine;
-        };
         UNROLL for (int i = 0; i < 4; i++) {
             const float4 two = angles[(u64(blockIdx.x) * HALF + chunk) * 4 + i];
-            rotate(2 * i, two.x, two.y);
-            rotate(2 * i + 1, two.z, two.w);
+            turn_pair(low.at[2 * i], high.at[2 * i], two.x, two.y);
+            turn_pair(low.at[2 * i + 1], high.at[2 * i + 1], two.z, two.w);
         }
     }
 
@@ -48,10 +43,7 @@ KERNEL rotate_and_store(const Step* step, uint4* qkv, const uint4* query_norm,
         return;
     }
     const u32 kv_head = head - query_heads - is_value * kv_heads;
-    uint4* sheet = kv + sheet_at(page, kv_heads, kv_head, is_value);
-    const auto store = [&](u32 chunk, uint4 bits) {
-        sheet[chunk / 2 * SQUARE + in_square(row.position % PAGE_TOKENS, chunk % 2)] = bits;
-    };
-    store(chunk, low.packed());
-    store(HALF + chunk, high.packed());
+    uint4* token = kv + token_at(page, 2 * kv_heads, 2 * kv_head + is_value, row.position);
+    store_chunk(token, chunk, low);
+    store_chunk(token, HALF + chunk, high);
 }
