@@ -154,7 +154,7 @@ fn panel_run(pairs: &[Pairs], steps: usize, tile: usize, count: usize) -> Run<'_
         strips: [pairs, pairs.get(stride - 1..).unwrap_or_default()],
         stride,
         steps,
-        ahead: [ahead, ahead.wrapping_add(ahead_bytes / 2)],
+        ahead,
         ahead_bytes,
     }
 }
@@ -173,7 +173,7 @@ fn scaled<K: Kernel>(
     let mut sums = EMPTY_TILE;
     totals[..rows].fill(EMPTY_TILE[0]);
     for (block, (codes, scales)) in panel.strips[0].chunks(STEPS).zip(scales).enumerate() {
-        let ahead = panel.ahead.map(|ahead| ahead.wrapping_add(block * STEPS * panel.ahead_bytes));
+        let ahead = panel.ahead.wrapping_add(block * STEPS * panel.ahead_bytes);
         let run = [Run { strips: [codes; 2], steps: codes.len(), ahead, ..panel }].into_iter();
         tile::multiply::<K, true>(&x[block * SCALE_COLUMNS..], stride, rows, run, &mut sums);
         for (totals, sums) in totals.iter_mut().zip(&sums).take(rows) {

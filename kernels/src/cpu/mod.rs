@@ -5,6 +5,7 @@
 
 mod attention;
 mod block;
+mod division;
 mod experts;
 mod heads;
 mod isa;

@@ -26,8 +26,8 @@ pub struct Run<'a> {
     pub strips: [&'a [Pairs]; 2],
     pub stride: usize,
     pub steps: usize,
-    /// Two streams to prefetch meanwhile, each moving on by `ahead_bytes` a step.
-    pub ahead: [*const u8; 2],
+    /// What to prefetch meanwhile, `ahead_bytes` of it in each step.
+    pub ahead: *const u8,
     pub ahead_bytes: usize,
 }
 
@@ -76,7 +76,9 @@ fn strips<'a, K: Kernel, const FP8: bool, const ROWS: usize, const STRIPS: usize
         for step in 0..run.steps {
             let mut weights = [K::weights(&[0; LANES]); STRIPS];
             for strip in 0..STRIPS {
-                prefetch(run.ahead[first + strip].wrapping_add(step * run.ahead_bytes));
+                prefetch(run.ahead.wrapping_add(
+                    step * run.ahead_bytes + (first + strip) * (run.ahead_bytes / 2),
+                ));
                 let source = run.strips[if FP8 { 0 } else { first + strip }];
                 // SAFETY: in bounds by the second assertion.
                 let pairs = unsafe { source.get_unchecked(step * run.stride) };

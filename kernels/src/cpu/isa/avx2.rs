@@ -62,9 +62,9 @@ impl Lanes for Ymm2 {
     }
 
     #[inline(always)]
-    fn low_bits_to_exponent(self) -> Self {
-        let [low, high]: [__m256i; 2] = cast(self.0);
-        Self(cast(simd!([_mm256_slli_epi32::<23>(low), _mm256_slli_epi32::<23>(high)])))
+    fn times_power(self, whole: Self) -> Self {
+        let [low, high]: [__m256i; 2] = cast(whole.0);
+        self * Self(cast(simd!([_mm256_slli_epi32::<23>(low), _mm256_slli_epi32::<23>(high)])))
     }
 
     #[inline(always)]

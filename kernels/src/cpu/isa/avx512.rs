@@ -74,8 +74,15 @@ impl Lanes for Zmm {
     }
 
     #[inline(always)]
-    fn low_bits_to_exponent(self) -> Self {
-        Self(cast(simd!(_mm512_slli_epi32::<23>(cast(self.0)))))
+    fn split(self) -> [Self; 2] {
+        // The rest of an infinity is defined as zero.
+        let rest = apply!(_mm512_reduce_ps::<_MM_FROUND_NO_EXC>, self);
+        [self - rest, rest]
+    }
+
+    #[inline(always)]
+    fn times_power(self, whole: Self) -> Self {
+        apply!(_mm512_scalef_ps, self, whole)
     }
 
     #[inline(always)]

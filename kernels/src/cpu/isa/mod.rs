@@ -39,8 +39,8 @@ pub trait Lanes:
     fn mul_add(self, factor: Self, term: Self) -> Self;
     /// The larger in each lane, or `other` where either is NaN.
     fn max(self, other: Self) -> Self;
-    /// Shifts each lane's lowest nine bits into the place of its sign and exponent.
-    fn low_bits_to_exponent(self) -> Self;
+    /// `self * 2^whole`, for a `whole` from [`Lanes::split`].
+    fn times_power(self, whole: Self) -> Self;
     /// The first and the second values of the pairs.
     fn widen(pairs: &Pairs, dtype: Dtype) -> [Self; 2];
 
@@ -54,7 +54,17 @@ pub trait Lanes:
         fold(self.to_array(), |a, b| if a > b { a } else { b })
     }
 
-    /// `2^self`, up to 127, and exactly zero from -127 down. The relative error is 6e-5 with 5
+    /// The nearest whole number, in the form that [`Lanes::times_power`] wants, and the rest.
+    #[inline(always)]
+    fn split(self) -> [Self; 2] {
+        // Adding 1.5 * 2^23 rounds, and leaves a float's biased exponent in the lowest bits.
+        let rounder = Self::splat(12_582_912.0 + 127.0);
+        let x = Self::splat(-127.0).max(self);
+        let whole = x + rounder;
+        [whole, x - (whole - rounder)]
+    }
+
+    /// `2^self`, up to 127, and exactly zero at minus infinity. The relative error is 6e-5 with 5
     /// `TERMS` of the series, and 2e-7 with 7.
     #[inline(always)]
     fn exp2<const TERMS: usize>(self) -> Self {
@@ -68,16 +78,12 @@ pub trait Lanes:
             1.333_355_8e-3,
             1.540_353e-4,
         ];
-        // Adding 1.5 * 2^23 rounds to a whole number, which lands in the low bits with its bias.
-        let rounder = Self::splat(12_582_912.0 + 127.0);
-        let x = Self::splat(-127.0).max(self);
-        let whole = x + rounder;
-        let fraction = x - (whole - rounder);
+        let [whole, fraction] = self.split();
         let mut power = Self::splat(SERIES[TERMS - 1]);
         for term in (0..TERMS - 1).rev() {
             power = power.mul_add(fraction, Self::splat(SERIES[term]));
         }
-        power * whole.low_bits_to_exponent()
+        power.times_power(whole)
     }
 }
 

@@ -55,8 +55,8 @@ impl Lanes for Array {
     }
 
     #[inline(always)]
-    fn low_bits_to_exponent(self) -> Self {
-        apply!(|value: f32| f32::from_bits(value.to_bits() << 23), self)
+    fn times_power(self, whole: Self) -> Self {
+        self * apply!(|value: f32| f32::from_bits(value.to_bits() << 23), whole)
     }
 
     #[inline(always)]
