@@ -15,8 +15,8 @@ use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
 use cudarc::cublaslt::sys::{self, cudaDataType};
 
 use super::device::Device;
+use super::matrix::Matrix;
 use super::memory::Buffer;
-use super::product::Matrix;
 use crate::Dtype;
 
 /// What NVIDIA recommends for Hopper.

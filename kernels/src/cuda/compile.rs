@@ -19,16 +19,29 @@ macro_rules! sources {
 const SOURCES: &[(&str, &str)] = &sources![
     "attention.cu",
     "common.cuh",
+    "experts.cu",
+    "few_rows.cu",
+    "hopper.cuh",
+    "latent.cu",
+    "latent.cuh",
+    "latent_rows.cu",
     "mailbox.cu",
+    "many_rows.cu",
     "norm.cuh",
     "operand.cuh",
     "own_rows.cu",
     "pages.cuh",
+    "pieces.cuh",
+    "pipeline.cuh",
+    "prefill.cu",
     "product.cu",
     "rotate.cu",
     "rows.cu",
+    "runs.cuh",
     "sampling.cu",
-    "step.cuh"
+    "softmax.cuh",
+    "step.cuh",
+    "tma.cuh"
 ];
 
 /// A source file, specialised by the macros that the host defines for it.
@@ -194,10 +207,12 @@ impl Cache {
 
 #[cfg(test)]
 mod tests {
-    use super::super::{attention, libraries, mailbox, own_rows, product, rows, sampler};
+    use super::super::{
+        attention, experts, latent, libraries, mailbox, own_rows, product, rows, sampler,
+    };
     use super::*;
-    use crate::Setup;
     use crate::twin::{self, Case};
+    use crate::{Fp8, Setup};
 
     #[test]
     fn no_kernel_spills_or_uses_local_memory() {
@@ -207,12 +222,22 @@ mod tests {
         }
         let check = |architecture: &str| {
             for dtype in [Dtype::Bf16, Dtype::F16] {
-                let mut dense = vec![rows::unit(dtype), product::unit(dtype), sampler::unit()];
+                let mut dense = vec![rows::unit(dtype), sampler::unit()];
                 dense.push(own_rows::unit(dtype));
                 let group = |ranks| Setup { ranks, ..twin::Products::small(dtype).setup() };
                 dense.extend([2, 8].iter().flat_map(|&ranks| mailbox::unit(&group(ranks))));
-                let heads = attention::HEAD_SIZES.map(|dim| attention::units(dtype, dim));
-                for unit in dense.iter().chain(heads.as_flattened()) {
+                let hopper = architecture == "sm_90a";
+                dense.extend(product::units(&Setup { fp8_weights: true, ..group(1) }, hopper));
+                dense.extend(experts::units(&group(1), hopper));
+                for fp8_kv in [None, Some(if dtype == Dtype::Bf16 { Fp8::E4m3 } else { Fp8::E5m2 })]
+                {
+                    let setup = Setup { fp8_kv, ..group(1) };
+                    let heads =
+                        attention::HEAD_SIZES.map(|dim| attention::units(&setup, dim, hopper));
+                    dense.extend(heads.into_iter().flatten());
+                    dense.extend(latent::units(&setup).into_iter().filter(|_| hopper));
+                }
+                for unit in &dense {
                     let (_, log) = unit.compile(architecture).unwrap();
                     let frames: Vec<_> =
                         log.lines().filter(|line| line.contains("spill")).collect();
@@ -221,6 +246,8 @@ mod tests {
                         !frames.is_empty() && frames.iter().all(|line| line.ends_with(clean)),
                         "{unit:?} on {architecture}:\n{log}"
                     );
+                    // The assembler says so when it makes each `wgmma` wait for the one before.
+                    assert!(!log.contains("Performance Loss"), "{unit:?}:\n{log}");
                 }
             }
         };

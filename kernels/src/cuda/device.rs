@@ -16,6 +16,7 @@ pub struct Device {
     pub context: Arc<CudaContext>,
     pub stream: Arc<CudaStream>,
     pub multiprocessors: usize,
+    pub is_hopper: bool,
     /// The checks that such a GPU has passed with this driver.
     pub cache: Cache,
     compiler: Compiler,
@@ -54,6 +55,7 @@ impl Device {
             stream: context.new_stream()?,
             context,
             multiprocessors: multiprocessors as usize,
+            is_hopper: major == 9,
             cache: Cache::for_user(&format!("{name}, CUDA {driver}")),
             compiler,
             // Older drivers cannot record such launches in a graph.
@@ -64,12 +66,18 @@ impl Device {
 
     /// Loads those of `units` that are not loaded yet.
     pub fn load<const N: usize>(self: &Arc<Self>, units: [Unit; N]) -> Result<[Module; N]> {
+        let mut modules = self.load_all(&units)?.into_iter();
+        Ok(units.map(|_| modules.next().expect("there is a module for each unit")))
+    }
+
+    pub fn load_all(self: &Arc<Self>, units: &[Unit]) -> Result<Vec<Module>> {
         let mut modules = self.modules.lock().expect("loading does not panic");
         let missing: Vec<_> = units.iter().filter(|unit| !modules.contains_key(unit)).collect();
         for (&unit, cubin) in missing.iter().zip(self.compiler.cubins(&missing)?) {
             modules.insert(unit.clone(), self.context.load_module(Ptx::from_binary(cubin))?);
         }
-        Ok(units.map(|unit| Module { device: self.clone(), module: modules[&unit].clone() }))
+        let module = |unit| Module { device: self.clone(), module: modules[unit].clone() };
+        Ok(units.iter().map(module).collect())
     }
 }
 
@@ -111,6 +119,19 @@ impl Argument for usize {
 impl Argument for f32 {
     fn bits(&self) -> u64 {
         self.to_bits().into()
+    }
+}
+
+/// A struct that is made of whole, aligned words of eight bytes.
+pub struct ByValue<T>(pub T);
+
+impl<T: bytemuck::Pod> Argument for ByValue<T> {
+    fn bits(&self) -> u64 {
+        unreachable!("a struct is a record")
+    }
+
+    fn record(&self) -> Option<&[u64]> {
+        Some(bytemuck::cast_slice(std::slice::from_ref(&self.0)))
     }
 }
 
@@ -161,7 +182,9 @@ impl Kernel {
         }
         let mut values = [0; Self::MAX_ARGUMENTS];
         for (index, argument) in arguments.iter().enumerate() {
-            values[index] = argument.bits();
+            if argument.record().is_none() {
+                values[index] = argument.bits();
+            }
         }
         let mut pointers = values.each_mut().map(|value| std::ptr::from_mut(value).cast());
         for (pointer, argument) in pointers.iter_mut().zip(arguments) {

@@ -3,8 +3,11 @@
 use anyhow::Result;
 
 use super::attention::{Attention, Kv};
+use super::experts::{ExpertSpace, Experts};
+use super::latent::{Latent, LatentKv, LatentMaps};
+use super::matrix::Matrix;
 use super::memory::{Buffer, Rows};
-use super::product::Matrix;
+use super::product::halves_bytes;
 use super::rows::Rope;
 use super::{Cuda, Vector};
 use crate::{Expert, Heads, HostMatrix, LatentHeads, Loader, Mixture, Setup, twin};
@@ -16,11 +19,12 @@ impl Loader for Cuda {
     type Sums = Rows;
     type Rope = Rope;
     type Kv = Kv;
-    type LatentKv = ();
-    type LatentMaps = ();
+    type LatentKv = LatentKv;
+    type LatentMaps = LatentMaps;
+    /// The backend keeps it, since it plans each step.
     type LatentSpace = ();
-    type Experts = ();
-    type ExpertSpace = ();
+    type Experts = Experts;
+    type ExpertSpace = ExpertSpace;
 
     fn setup(&self) -> &Setup {
         &self.setup
@@ -33,8 +37,11 @@ impl Loader for Cuda {
     }
 
     fn gated_matrix(&mut self, gate: &HostMatrix, up: &HostMatrix) -> Result<Matrix> {
+        if gate.is_fp8() {
+            return Matrix::interleave(&self.device, &mut self.uploader, &[[gate, up]]);
+        }
         let matrix = Matrix::upload(&self.device, &mut self.uploader, &[gate, up])?;
-        self.products.halves.reserve(self.setup.max_rows * matrix.outputs * size_of::<u16>())?;
+        self.products.halves.reserve(halves_bytes(&self.setup, matrix.outputs))?;
         Ok(matrix)
     }
 
@@ -60,27 +67,40 @@ impl Loader for Cuda {
 
     fn prepare_attention(&mut self, heads: Heads) -> Result<()> {
         if heads.query_width() > 0 {
-            let attention = Attention::new(&self.device, self.setup.dtype, heads)?;
-            self.check(&twin::Attention::small(self.setup.dtype, heads.dim))?;
-            self.messenger.reserve(attention.message_bytes(&self.setup))?;
+            let attention = Attention::new(&self.device, &self.setup, heads)?;
+            let case = twin::Attention::small(self.setup.dtype, heads.dim);
+            self.check(&twin::WithFp8::as_in(&self.setup, case))?;
+            self.messenger.reserve(attention.message_bytes)?;
             self.attention = Some(attention);
         }
         Ok(())
     }
 
-    fn latent_space(&mut self, _: LatentHeads) -> Result<()> {
-        anyhow::bail!("MLA does not run on CUDA")
+    fn latent_space(&mut self, heads: LatentHeads) -> Result<()> {
+        let latent = Latent::new(&self.device, &self.setup, heads)?;
+        self.check(&twin::WithFp8::as_in(&self.setup, twin::Latent::small(self.setup.dtype)))?;
+        self.messenger.reserve(latent.message_bytes)?;
+        self.latent = Some(latent);
+        Ok(())
     }
 
-    fn latent_maps(&mut self, _: LatentHeads, _: &HostMatrix) -> Result<()> {
-        anyhow::bail!("MLA does not run on CUDA")
+    fn latent_maps(&mut self, heads: LatentHeads, maps: &HostMatrix) -> Result<LatentMaps> {
+        LatentMaps::upload(&mut self.uploader, self.setup.dtype, heads, maps)
     }
 
-    fn expert_space(&mut self, _: &Mixture) -> Result<()> {
-        anyhow::bail!("MoE does not run on CUDA")
+    fn expert_space(&mut self, mixture: &Mixture) -> Result<ExpertSpace> {
+        let Setup { dtype, fp8_weights, .. } = self.setup;
+        self.check(&twin::Experts::small(dtype, fp8_weights))?;
+        ExpertSpace::new(&self.device, &mut self.products.pipeline, self.setup, mixture)
     }
 
-    fn experts(&mut self, _: &Mixture, _: &HostMatrix, _: &[f32], _: &[Expert]) -> Result<()> {
-        anyhow::bail!("MoE does not run on CUDA")
+    fn experts(
+        &mut self,
+        _: &Mixture,
+        router: &HostMatrix,
+        bias: &[f32],
+        own: &[Expert],
+    ) -> Result<Experts> {
+        Experts::upload(&self.device, &mut self.uploader, self.setup.fp8_weights, router, bias, own)
     }
 }

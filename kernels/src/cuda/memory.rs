@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 use cudarc::driver::{CudaEvent, result, sys};
 use lockstep_common::plan::STEPS_IN_FLIGHT;
 
@@ -72,7 +72,7 @@ pub struct Rows {
     pub(super) width: usize,
     /// An operand's e4m3 codes and their scales, where weights are FP8.
     pub(super) quantised: Option<[Buffer; 2]>,
-    record: [u64; 4],
+    pub(super) record: Operand,
 }
 
 impl Rows {
@@ -82,7 +82,7 @@ impl Rows {
             "CUDA needs widths that are multiples of {CHUNK}, and {width} is not"
         );
         let buffer = Buffer::zeroed(device, rows * width * size_of::<u16>())?;
-        let record = [buffer.address, 0, 0, (width / CHUNK) as u64];
+        let record = Operand::new(buffer.address, rows, width);
         Ok(Self { buffer, width, quantised: None, record })
     }
 
@@ -96,7 +96,7 @@ impl Rows {
         if quantised {
             let [codes, scales] = Self::quantised_bytes(rows, width);
             let buffers = [Buffer::zeroed(device, codes)?, Buffer::zeroed(device, scales)?];
-            operand.record[1..3].copy_from_slice(&buffers.each_ref().map(Buffer::bits));
+            operand.record = operand.record.quantised(buffers.each_ref());
             operand.quantised = Some(buffers);
         }
         Ok(operand)
@@ -108,19 +108,40 @@ impl Rows {
         rows * width * size_of::<u16>() + codes + scales
     }
 
-    fn quantised_bytes(rows: usize, width: usize) -> [usize; 2] {
+    pub(super) fn quantised_bytes(rows: usize, width: usize) -> [usize; 2] {
         [rows * width, rows * width.div_ceil(SCALE_COLUMNS) * size_of::<f32>()]
     }
 }
 
-/// The `Operand` of kernels/operand.cuh. A kernel that wants a plain pointer is given `buffer`.
+/// The `Operand` of kernels/operand.cuh.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Operand {
+    halves: u64,
+    pub codes: u64,
+    scales: u64,
+    chunks: u32,
+    rows: u32,
+}
+
+impl Operand {
+    pub fn new(halves: u64, rows: usize, width: usize) -> Self {
+        Self { halves, codes: 0, scales: 0, chunks: (width / CHUNK) as u32, rows: rows as u32 }
+    }
+
+    pub fn quantised(self, [codes, scales]: [&Buffer; 2]) -> Self {
+        Self { codes: codes.address, scales: scales.address, ..self }
+    }
+}
+
+/// As an [`Operand`]. A kernel that wants a plain pointer is given `buffer`.
 impl Argument for Rows {
     fn bits(&self) -> u64 {
         self.buffer.address
     }
 
     fn record(&self) -> Option<&[u64]> {
-        Some(&self.record)
+        Some(bytemuck::cast_slice(std::slice::from_ref(&self.record)))
     }
 }
 

@@ -8,19 +8,26 @@ mod attention;
 mod blas;
 mod compile;
 mod device;
+mod experts;
+mod form;
 mod group;
+mod latent;
 mod libraries;
 mod load;
 mod mailbox;
+mod matrix;
 mod memory;
 mod nccl;
 mod own_rows;
+mod pass;
+mod pipeline;
 mod plan;
 mod product;
 mod rows;
 mod sampler;
 mod steering;
 mod step;
+mod tensor_map;
 mod tiling;
 
 use std::collections::HashMap;
@@ -35,12 +42,15 @@ use lockstep_common::sampling::Sampling;
 
 use self::attention::{Attention, Kv};
 use self::device::Device;
+use self::experts::{ExpertSpace, Experts};
 use self::group::Group;
+use self::latent::{Latent, LatentKv, LatentMaps};
 pub use self::libraries::gpu_count;
+use self::matrix::Matrix;
 use self::memory::{Buffer, Pinned, Rows, Uploader};
 use self::own_rows::OwnRows;
 pub use self::plan::{compile_ahead, memory_bytes, workspace_bytes};
-use self::product::{Matrix, Products};
+use self::product::Products;
 use self::rows::{Rope, RowKernels};
 use self::sampler::{InFlight, Sampler};
 use self::step::Messenger;
@@ -88,6 +98,7 @@ pub struct Cuda {
     products: Products,
     /// None on a rank without heads.
     attention: Option<Attention>,
+    latent: Option<Latent>,
     sampler: Sampler,
     /// The rows of one round of picks.
     picked: Buffer,
@@ -102,10 +113,12 @@ pub struct Cuda {
 
 impl Cuda {
     pub fn new(setup: Setup, options: Options) -> Result<Self> {
-        ensure!(!setup.fp8_weights && setup.fp8_kv.is_none(), "FP8 does not run on CUDA");
         let cuda = Self::unchecked(Device::open(options.ordinal)?, setup, options)?;
         cuda.check(&twin::Products::small(setup.dtype))?;
         cuda.check(&twin::Choices::small(setup.dtype))?;
+        if setup.fp8_weights {
+            cuda.check(&twin::BlockProducts::small(setup.dtype))?;
+        }
         Ok(cuda)
     }
 
@@ -126,8 +139,9 @@ impl Cuda {
             messenger: Messenger::new(&device, setup, &rows)?,
             row_kernels: RowKernels::new(&rows)?,
             own_rows: OwnRows::new(&own_rows)?,
-            products: Products::new(&device, setup.dtype, &products)?,
+            products: Products::new(&device, &setup, &products)?,
             attention: None,
+            latent: None,
             sampler: Sampler::new(&device, setup, &sampling)?,
             picked: Buffer::new(&device, 0)?,
             batch: Batch::default(),
@@ -152,6 +166,10 @@ impl Cuda {
         };
         let verdict = self.device.cache.get_or(&format!("{case:?}"), compare);
         verdict.map(drop).context("a CUDA kernel failed the check against its CPU twin")
+    }
+
+    fn latent(&self) -> &Latent {
+        self.latent.as_ref().expect("MLA's space is made while a model loads")
     }
 
     /// The picks of a round, with padding.
@@ -203,8 +221,8 @@ impl Backend for Cuda {
         })
     }
 
-    fn latent_kv(&mut self, _: LatentHeads, _: usize) -> Result<()> {
-        anyhow::bail!("MLA does not run on CUDA")
+    fn latent_kv(&mut self, heads: LatentHeads, pages: usize) -> Result<LatentKv> {
+        LatentKv::new(&self.device, &self.setup, heads, pages)
     }
 
     fn interrupt(&self) -> Interrupt {
@@ -246,6 +264,7 @@ impl Backend for Cuda {
         }
         let (own, own_rows) = own_rows::part_of(&batch, rows);
         let work = self.attention.as_mut().map(|attention| attention.plan(&own, own_rows));
+        let work = work.or_else(|| Some(self.latent.as_mut()?.plan(&own, own_rows)));
         self.messenger.send(&mut self.uploader, &batch, &work.unwrap_or_default())?;
         let [whole, own] = self.messenger.headers();
         self.whole = Current { message: whole, rows };
@@ -316,11 +335,19 @@ impl Backend for Cuda {
 
     fn gated_linear(&mut self, x: &Rows, weights: &Matrix, out: &mut Rows) -> Result<()> {
         self.products.gated(self.current.rows, x, weights, out)?;
-        self.row_kernels.quantise(self.current, out)
+        // Only an FP8 product makes its own codes.
+        if weights.scales.is_some() { Ok(()) } else { self.row_kernels.quantise(self.current, out) }
     }
 
-    fn mix_experts(&mut self, _: &Rows, _: &(), _: &mut (), _: bool, _: &mut Rows) -> Result<()> {
-        anyhow::bail!("MoE does not run on CUDA")
+    fn mix_experts(
+        &mut self,
+        x: &Rows,
+        experts: &Experts,
+        space: &mut ExpertSpace,
+        add: bool,
+        out: &mut Rows,
+    ) -> Result<()> {
+        space.mix(&mut self.products, self.current, x, experts, add, out)
     }
 
     fn narrow(&mut self, x: &Rows, out: &mut Rows) -> Result<()> {
@@ -350,30 +377,30 @@ impl Backend for Cuda {
 
     fn attend(&mut self, qkv: &Rows, kv: &Kv, out: &mut Rows) -> Result<()> {
         let Some(attention) = &self.attention else { return Ok(()) };
-        attention.attend(self.current, qkv, kv, out)
+        attention.attend(self.current, qkv, kv, out, &self.row_kernels)
     }
 
     fn store_latent(
         &mut self,
-        _: &Rows,
-        _: &LatentNorms<Vector>,
-        _: &Rope,
-        _: &mut (),
-        _: &mut Rows,
+        down: &Rows,
+        norms: &LatentNorms<Vector>,
+        rope: &Rope,
+        kv: &mut LatentKv,
+        query: &mut Rows,
     ) -> Result<()> {
-        anyhow::bail!("MLA does not run on CUDA")
+        self.latent().store(self.current, down, norms, rope, kv, query)
     }
 
     fn attend_latent(
         &mut self,
-        _: &Rows,
-        _: &(),
-        _: &Rope,
-        _: &(),
+        queries: &Rows,
+        maps: &LatentMaps,
+        rope: &Rope,
+        kv: &LatentKv,
         _: &mut (),
-        _: &mut Rows,
+        out: &mut Rows,
     ) -> Result<()> {
-        anyhow::bail!("MLA does not run on CUDA")
+        self.latent().attend(self.current, queries, (maps, rope, kv), out)
     }
 
     fn all_reduce(&mut self, x: &mut Rows) -> Result<()> {

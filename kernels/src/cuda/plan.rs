@@ -11,7 +11,7 @@ use super::device::Device;
 use super::memory::Rows;
 use super::sampler::Sampler;
 use super::step::Messenger;
-use super::{attention, blas, libraries, mailbox, own_rows, product, rows, sampler};
+use super::{attention, experts, latent, libraries, mailbox, own_rows, product, rows, sampler};
 use crate::{Setup, Survey};
 
 /// All of a GPU's memory.
@@ -38,14 +38,15 @@ fn buffer_bytes(survey: &Survey) -> usize {
     let rows = |width: usize| setup.max_rows * width * size_of::<u16>();
     let operand = |width| Rows::operand_bytes(setup.max_rows, width, setup.fp8_weights);
     let widest_operand = survey.operands.iter().copied().fold(0, usize::max);
-    let gated = survey.matrices.iter().filter(|matrix| matrix.gated);
     let parts = [
         survey.operands.iter().copied().map(operand).sum(),
         survey.sums.iter().copied().map(rows).sum(),
-        rows(gated.map(|matrix| matrix.outputs).fold(0, usize::max)),
         setup.picks_per_round() * widest_operand * size_of::<u16>(),
         setup.max_rows * survey.rotary_pairs * size_of::<[f32; 2]>(),
-        blas::WORKSPACE_BYTES,
+        survey.heads.map_or(0, |heads| attention::sizes(setup, heads).iter().sum()),
+        survey.latent_heads.map_or(0, |heads| latent::sizes(setup, heads).iter().sum()),
+        product::scratch_bytes(survey),
+        survey.mixture.as_ref().map_or(0, |mixture| experts::scratch_bytes(setup, mixture)),
         mailbox::bytes(setup),
         Messenger::bytes(setup),
         Sampler::bytes(setup),
@@ -54,13 +55,20 @@ fn buffer_bytes(survey: &Survey) -> usize {
 }
 
 /// What a rank compiles at start-up, for its model and for the checks against the CPU.
-fn units(survey: &Survey) -> Vec<Unit> {
+fn units(survey: &Survey, hopper: bool) -> Vec<Unit> {
     let dtype = survey.setup.dtype;
-    let mut units = vec![rows::unit(dtype), product::unit(dtype), sampler::unit()];
+    let mut units = vec![rows::unit(dtype), sampler::unit()];
+    units.extend(product::units(&survey.setup, hopper));
     units.push(own_rows::unit(dtype));
     units.extend(mailbox::unit(&survey.setup));
     if let Some(heads) = survey.heads.filter(|heads| heads.query_width() > 0) {
-        units.extend(attention::units(dtype, heads.dim));
+        units.extend(attention::units(&survey.setup, heads.dim, hopper));
+    }
+    if survey.latent_heads.is_some() && hopper {
+        units.extend(latent::units(&survey.setup));
+    }
+    if survey.mixture.is_some() {
+        units.extend(experts::units(&survey.setup, hopper));
     }
     units
 }
@@ -69,6 +77,6 @@ fn units(survey: &Survey) -> Vec<Unit> {
 /// It needs NVRTC and no driver. A `capability` of 9.0 is written 90.
 pub fn compile_ahead(ranks: &[Survey], capability: u32) -> Result<usize> {
     libraries::check_nvrtc()?;
-    let units: HashSet<_> = ranks.iter().flat_map(units).collect();
+    let units: HashSet<_> = ranks.iter().flat_map(|rank| units(rank, capability == 90)).collect();
     Ok(Compiler::new(capability)?.cubins(&Vec::from_iter(&units))?.len())
 }

@@ -1,14 +1,18 @@
-//! Matrix products: our own kernel for a few rows, and cuBLASLt for more.
+//! Dense products. 16-bit weights have a kernel for a few rows, and cuBLASLt for more. FP8 weights
+//! go through the pipeline.
 
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
-use super::blas::{Blas, Problem};
+use super::blas::{self, Blas, Problem};
 use super::compile::Unit;
 use super::device::{Device, Kernel, Module};
-use super::memory::{Buffer, CHUNK, Rows, Uploader};
-use crate::{Dtype, HostMatrix};
+use super::form::Form;
+use super::matrix::Matrix;
+use super::memory::{Buffer, CHUNK, Rows};
+use super::pipeline::{self, Pipeline, Product};
+use crate::{Dtype, Setup, Survey};
 
 /// The most rows that the streaming kernel takes in one pass over the weights.
 const FEW_ROWS: usize = 16;
@@ -18,34 +22,27 @@ pub fn unit(dtype: Dtype) -> Unit {
     Unit::new("product.cu", dtype, &[("PRODUCT_ROWS", FEW_ROWS), ("PRODUCT_THREADS", THREADS)])
 }
 
-/// Row-major weights. A gated matrix is its gate above its up projection.
-pub struct Matrix {
-    pub(super) weights: Buffer,
-    pub(super) bias: Option<Buffer>,
-    pub(super) inputs: usize,
-    /// Whole chunks: an odd vocabulary gets rows of zeros, which keeps it on the fast kernels.
-    pub(super) outputs: usize,
+fn fp8_forms(setup: &Setup, hopper: bool) -> impl Iterator<Item = Form> {
+    Form::all(true, hopper).filter(move |_| setup.fp8_weights && hopper)
 }
 
-impl Matrix {
-    pub(super) fn upload(
-        device: &Arc<Device>,
-        uploader: &mut Uploader,
-        parts: &[&HostMatrix],
-    ) -> Result<Self> {
-        let inputs = parts.first().map_or(0, |part| part.columns);
-        ensure!(
-            parts.iter().all(|part| part.columns == inputs),
-            "stacked matrices differ in width"
-        );
-        let outputs = parts.iter().map(|part| part.rows).sum::<usize>().next_multiple_of(CHUNK);
-        let weights = Rows::new(device, outputs, inputs)?.buffer;
-        if inputs > 0 {
-            let rows = parts.iter().flat_map(|part| (0..part.rows).map(|row| part.row_bytes(row)));
-            uploader.send(&weights, rows)?;
-        }
-        Ok(Self { weights, bias: None, inputs, outputs })
-    }
+/// All that dense products load.
+pub fn units(setup: &Setup, hopper: bool) -> Vec<Unit> {
+    fp8_forms(setup, hopper).map(|form| form.unit(setup.dtype)).chain([unit(setup.dtype)]).collect()
+}
+
+/// Of both halves of a large gated product with 16-bit weights.
+pub fn halves_bytes(setup: &Setup, outputs: usize) -> usize {
+    setup.max_rows * outputs * size_of::<u16>()
+}
+
+/// What [`Products`] holds once the surveyed model is loaded.
+pub fn scratch_bytes(survey: &Survey) -> usize {
+    let gated = survey.matrices.iter().filter(|matrix| matrix.gated && !matrix.fp8);
+    let halves =
+        halves_bytes(&survey.setup, gated.map(|matrix| matrix.outputs).fold(0, usize::max));
+    let pipelined = survey.setup.fp8_weights || survey.mixture.is_some();
+    blas::WORKSPACE_BYTES + halves + if pipelined { pipeline::SCRATCH_BYTES } else { 0 }
 }
 
 pub struct Products {
@@ -54,24 +51,34 @@ pub struct Products {
     wide: Kernel,
     activate: Kernel,
     blas: Blas,
+    pub pipeline: Pipeline,
     /// Both halves of a large gated product, before the activation.
     pub halves: Buffer,
 }
 
 impl Products {
-    pub fn new(device: &Arc<Device>, dtype: Dtype, module: &Module) -> Result<Self> {
+    pub fn new(device: &Arc<Device>, setup: &Setup, module: &Module) -> Result<Self> {
+        let mut pipeline = Pipeline::new(device, setup.dtype)?;
+        if setup.fp8_weights {
+            ensure!(device.is_hopper, "FP8 weights need compute capability 9.0, as an H100 has");
+            pipeline.prepare(fp8_forms(setup, device.is_hopper))?;
+        }
         Ok(Self {
             plain: module.kernel("product_plain")?,
             gated: module.kernel("product_gated")?,
             wide: module.kernel("product_wide")?,
             activate: module.kernel("activate")?,
-            blas: Blas::new(device, dtype)?,
+            blas: Blas::new(device, setup.dtype)?,
+            pipeline,
             halves: Buffer::new(device, 0)?,
         })
     }
 
     pub fn linear(&mut self, rows: usize, x: &Rows, matrix: &Matrix, out: &Rows) -> Result<()> {
         assert!(x.width == matrix.inputs && out.width == matrix.outputs);
+        if matrix.scales.is_some() {
+            return self.pipeline.multiply(&Product::dense(rows, x.record, matrix), out.record);
+        }
         self.multiply(Problem::new(rows, matrix), x.buffer.address, matrix, out.buffer.address)
     }
 
@@ -91,6 +98,9 @@ impl Products {
 
     pub fn gated(&mut self, rows: usize, x: &Rows, matrix: &Matrix, out: &Rows) -> Result<()> {
         assert!(x.width == matrix.inputs && 2 * out.width == matrix.outputs);
+        if matrix.scales.is_some() {
+            return self.pipeline.multiply(&Product::dense(rows, x.record, matrix), out.record);
+        }
         let (problem, x) = (Problem::new(rows, matrix), x.buffer.address);
         if rows <= FEW_ROWS {
             let problem = Problem { outputs: out.width, stride: out.width, ..problem };

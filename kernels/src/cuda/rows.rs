@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 
 use super::compile::Unit;
 use super::device::{Kernel, Module};
+use super::matrix::Matrix;
 use super::memory::{Buffer, CHUNK, Rows};
-use super::product::Matrix;
 use super::{Current, Vector};
 use crate::Dtype;
 

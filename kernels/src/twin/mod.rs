@@ -5,9 +5,14 @@
 //! and must still agree with a CPU that runs the whole.
 
 mod attention;
+mod blocks;
 mod choices;
+mod exact;
+mod experts;
 mod groups;
+mod latent;
 mod products;
+mod sequences;
 
 use std::fmt::Debug;
 use std::net::Ipv4Addr;
@@ -18,9 +23,13 @@ use lockstep_common::ids::Token;
 use lockstep_common::sampling::{Choice, derive_seed};
 
 pub use self::attention::Attention;
+pub use self::blocks::BlockProducts;
 pub use self::choices::Choices;
+pub use self::experts::Experts;
 pub use self::groups::Groups;
+pub use self::latent::Latent;
 pub use self::products::Products;
+pub use self::sequences::WithFp8;
 use crate::cpu::Cpu;
 use crate::{Backend, Batch, Dtype, HostMatrix, Pick, Setup, Span, Stage};
 

@@ -22,6 +22,8 @@ macro_rules! need_gpus {
     };
 }
 
+mod experts;
+mod latent;
 mod ranks;
 
 fn check_with(case: &impl Case, options: Options) {

@@ -82,6 +82,27 @@ DEVICE void mma(float (&sums)[4], uint4 a, u32 b0, u32 b1) {
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
+// Four 8×8 quarters of such operands, from shared memory. Each lane names one of their rows.
+#define LOAD_SQUARE(name, manner)                                                                 \
+    DEVICE uint4 name(u32 from) {                                                                 \
+        uint4 bits;                                                                               \
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4" manner ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                     : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)                     \
+                     : "r"(from)                                                                  \
+                     : "memory");                                                                 \
+        return bits;                                                                              \
+    }
+
+LOAD_SQUARE(load_square, "")
+LOAD_SQUARE(load_square_transposed, ".trans")
+
+// Without `wanted`, nothing is read and zeros arrive.
+DEVICE void copy_async(u32 to, const uint4* from, bool wanted) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(wanted ? 16 : 0)
+                 : "memory");
+}
+
 struct Sum {
     template <class T> DEVICE T operator()(T a, T b) const { return a + b; }
 };

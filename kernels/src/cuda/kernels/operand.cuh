@@ -20,33 +20,51 @@ DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
     return codes;
 }
 
-// What a kernel gets for an argument of the host's type `Rows`. All three arrays are row-major.
+// What a kernel gets for an argument of the host's type `Rows`.
 struct Operand {
-    uint4* halves;
-    uint2* codes;  // null without FP8 weights
+    uint4* halves;  // null where only FP8 products will read the rows
+    uint2* codes;   // null without FP8 weights
     float* scales;
-    u32 chunks;
+    u32 chunks, rows;
+
+    // A product reads one block's scales for many rows at a time.
+    DEVICE float& scale(u32 row, u32 block) const { return scales[block * rows + row]; }
 
     // Writes a chunk, unless it lies beyond the row or is not `wanted`. A whole warp calls this
     // together, and each half of the warp has the chunks of one block of one row.
     DEVICE void store(u64 row, u32 chunk, uint4 bits, bool wanted = true) const {
+        const uint4 one[] = {bits};
+        store(row, chunk, one, wanted);
+    }
+
+    // The same where fewer lanes share a block, and take its chunks in turn.
+    template <int HELD>
+    DEVICE void store(u64 row, u32 chunk, const uint4 (&bits)[HELD], bool wanted) const {
+        constexpr int LANES = BLOCK_CHUNKS / HELD;
+        const u64 first = row * chunks + chunk;
         wanted &= chunk < chunks;
-        if (wanted) halves[row * chunks + chunk] = bits;
+        UNROLL for (int held = 0; held < HELD; held++) {
+            if (wanted && halves) halves[first + held * LANES] = bits[held];
+        }
         if (!codes) return;
 
-        Eight values = wanted ? bits : uint4{};
         // The floor keeps a block of zeros from dividing by zero.
         float peak = 1e-30f;
-        UNROLL for (int i = 0; i < 8; i++) peak = fmaxf(peak, fabsf(values.at[i]));
-        peak = across_lanes<BLOCK_CHUNKS>(peak, Max());
+        UNROLL for (int held = 0; held < HELD; held++) {
+            const Eight values = wanted ? bits[held] : uint4{};
+            UNROLL for (int i = 0; i < 8; i++) peak = fmaxf(peak, fabsf(values.at[i]));
+        }
+        peak = across_lanes<LANES>(peak, Max());
         if (!wanted) return;
         constexpr float LARGEST = 448.0f;
-        const float factor = __fdividef(LARGEST, peak), scale = peak * (1.0f / LARGEST);
-        float (&at)[8] = values.at;
-        UNROLL for (int i = 0; i < 8; i++) at[i] *= factor;
-        codes[row * chunks + chunk] = {pack_e4m3(at[0], at[1], at[2], at[3]),
-                                       pack_e4m3(at[4], at[5], at[6], at[7])};
-        const u32 blocks = (chunks + BLOCK_CHUNKS - 1) / BLOCK_CHUNKS;
-        if (chunk % BLOCK_CHUNKS == 0) scales[row * blocks + chunk / BLOCK_CHUNKS] = scale;
+        const float factor = __fdividef(LARGEST, peak);
+        UNROLL for (int held = 0; held < HELD; held++) {
+            Eight values = bits[held];
+            float (&at)[8] = values.at;
+            UNROLL for (int i = 0; i < 8; i++) at[i] *= factor;
+            codes[first + held * LANES] = {pack_e4m3(at[0], at[1], at[2], at[3]),
+                                           pack_e4m3(at[4], at[5], at[6], at[7])};
+        }
+        if (chunk % BLOCK_CHUNKS == 0) scale(row, chunk / BLOCK_CHUNKS) = peak * (1.0f / LARGEST);
     }
 };
