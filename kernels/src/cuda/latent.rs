@@ -136,7 +136,8 @@ impl Latent {
         ensure_supported(heads, device.is_hopper)?;
         let [rows, attention] = device.load(units(setup))?;
         // Heads that need two tiles go as two equal shares where they can.
-        let shares = 1 + usize::from(heads.count > SHAPE.tile_queries && heads.count % 2 == 0);
+        let halved = heads.count > SHAPE.tile_queries && heads.count.is_multiple_of(2);
+        let shares = if halved { 2 } else { 1 };
         let [_, partial_bytes, message_bytes] = sizes(setup, heads);
         let slab_rows = slab_rows(setup, heads);
         Ok(Self {
