@@ -1,5 +1,7 @@
 //! No request generates more than it, or the context, allows.
 
+use std::thread;
+
 use lockstep_tests::client::{Client, greedy};
 use lockstep_tests::cluster::Launch;
 use lockstep_tests::fixture::Fixture;
@@ -74,7 +76,31 @@ fn a_flag_lowers_the_context() {
 #[test]
 fn a_small_pool_lowers_the_context() {
     let model = Fixture::named("llama3").write();
-    assert_context_is(128, &Launch::new(model.path()).serve("--max-total-tokens 128"));
+    let server = Launch::new(model.path()).serve("--max-total-tokens 128");
+    assert_context_is(128, &server);
+    server.processes[0].wait_to_log("the context is lowered from 1024");
+}
+
+/// SGLang's issue 2746: limits that were ignored, a pool that ran out, and a hang on resuming.
+#[test]
+fn a_crowd_in_a_tiny_pool_all_finish_and_the_watchdog_stays_silent() {
+    const POOL: usize = 384;
+    let model = Fixture::named("llama3").write();
+    let flags = format!("--tp 2 --max-total-tokens {POOL} --chunked-prefill-size 32");
+    let server = &Launch::on_cpu(model.path()).serve_nodes(2, &(flags + " --watchdog-timeout 20"));
+    thread::scope(|scope| {
+        for client in 0..64 {
+            scope.spawn(move || match client {
+                0 | 32 => assert_eq!(chat_usage(server, json!({}))["total_tokens"], POOL),
+                _ => {
+                    let usage = chat_usage(server, json!({"max_completion_tokens": 20 + client}));
+                    assert_eq!(usage["completion_tokens"], 20 + client);
+                }
+            });
+        }
+    });
+    let log = server.processes[0].output();
+    assert!(!log.contains("watchdog") && !log.contains("recovering"));
 }
 
 #[test]

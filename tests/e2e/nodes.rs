@@ -2,9 +2,12 @@
 
 use std::net::TcpListener;
 
+use lockstep_proto::cluster::cluster_client::ClusterClient;
+use lockstep_proto::cluster::{NodeHello, Version};
 use lockstep_tests::cluster::{Launch, as_node};
+use lockstep_tests::damage::overwrite_embedding;
 use lockstep_tests::fixture::Fixture;
-use lockstep_tests::process::{PATIENCE, Process, is_running, wait_for};
+use lockstep_tests::process::{Process, wait_for, wait_to_end};
 
 const TOKEN: &str = "LOCKSTEP_CLUSTER_TOKEN";
 
@@ -20,7 +23,7 @@ fn workers_may_start_before_the_router() {
     let mut processes = Vec::new();
     for node in [1, 0] {
         processes.push(Process::spawn(&mut launch.worker(node)));
-        wait_for("a worker to call", PATIENCE, || door.accept().ok());
+        wait_for("a worker to call", || door.accept().ok());
     }
     drop(door);
     processes.push(Process::spawn(&mut launch.router_of(2, "--tp 2")));
@@ -60,15 +63,50 @@ fn nodes_have_their_own_addresses_and_copies() {
 }
 
 #[test]
-fn a_copy_of_another_model_is_refused() {
-    let mut fixture = Fixture::named("qwen2");
-    let model = fixture.write();
-    fixture.config["rope_theta"] = 10_000.into();
-    let other = fixture.write();
+fn a_copy_of_another_model_is_refused_and_the_router_waits_for_a_right_one() {
+    let fixture = Fixture::named("qwen2");
+    let (model, other_weights) = (fixture.write(), fixture.write());
+    overwrite_embedding(other_weights.path(), 7, 0.5);
+    let mut other_config = Fixture::named("qwen2");
+    other_config.config["rope_theta"] = 10_000.into();
     let launch = Launch::new(model.path());
     let router = Process::spawn(&mut launch.router_of(1, ""));
-    let _worker = Process::spawn(launch.worker(0).arg("--model-path").arg(other.path()));
-    router.assert_refuses("config.json");
+    for (copy, cause) in [(other_config.write(), "config.json"), (other_weights, "other weights")] {
+        Process::spawn(launch.worker(0).arg("--model-path").arg(copy.path())).assert_refuses(cause);
+        router.wait_to_log(cause);
+    }
+    fixture.assert_parity(&launch.ready(vec![router, Process::spawn(&mut launch.worker(0))]));
+}
+
+#[tokio::test]
+async fn a_worker_of_another_version_is_refused() {
+    let model = Fixture::named("qwen2").write();
+    let launch = Launch::on_cpu(model.path());
+    let router = Process::spawn(&mut launch.router_of(1, ""));
+    router.wait_to_log("waiting for workers");
+    let mut client = ClusterClient::connect(format!("http://{}", launch.rendezvous)).await.unwrap();
+    let version = || "0.0.0-other".to_owned();
+    for refusal in [
+        client.describe(Version { version: version() }).await.unwrap_err(),
+        client.enroll(NodeHello { version: version(), ..Default::default() }).await.unwrap_err(),
+    ] {
+        for named in ["0.0.0-other", env!("CARGO_PKG_VERSION")] {
+            assert!(refusal.message().contains(named), "{refusal}");
+        }
+    }
+}
+
+#[test]
+fn hosts_may_be_names_or_ipv6_addresses() {
+    let fixture = Fixture::named("llama3");
+    let model = fixture.write();
+    let has_ipv6 = TcpListener::bind("[::1]:0").is_ok();
+    for host in ["localhost"].into_iter().chain(has_ipv6.then_some("[::1]")) {
+        let mut launch = Launch::on_cpu(model.path());
+        (launch.host, launch.rendezvous) = (host, launch.rendezvous.replace("127.0.0.1", host));
+        let flags = format!("--tp 2 --host {}", host.trim_matches(['[', ']']));
+        fixture.assert_parity(&launch.serve_nodes(2, &flags));
+    }
 }
 
 #[test]
@@ -94,9 +132,7 @@ fn an_address_beyond_loopback_needs_the_token() {
 fn assert_ranks_end_with(victim: &mut Process, ranks: &[sysinfo::Pid]) {
     assert_eq!(ranks.len(), 2);
     victim.kill();
-    wait_for("the ranks to end", PATIENCE, || {
-        (!ranks.iter().any(|&rank| is_running(rank))).then_some(())
-    });
+    wait_to_end(ranks);
 }
 
 #[test]

@@ -6,14 +6,14 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use crate::process::Process;
+use crate::process::{Process, wait_within};
 
 const BUILD_TIME: Duration = Duration::from_secs(3600);
 
 static FOLDER: LazyLock<PathBuf> =
     LazyLock::new(|| env::var_os("E2E_BINARIES").map_or_else(build, PathBuf::from));
 
-/// A command for `router` or `worker` that the caller's own `LOCKSTEP_*` settings do not reach.
+/// A command for one of the binaries that the caller's own `LOCKSTEP_*` settings do not reach.
 pub fn command(name: &str) -> Command {
     command_without(&FOLDER.join(name), &["LOCKSTEP_"])
 }
@@ -31,7 +31,8 @@ fn build() -> PathBuf {
     cargo.args(["build", "--workspace", "--bins", "--test", "e2e"]);
     cargo.arg("--profile").arg(profile).arg("--target-dir").arg(folder.parent().unwrap());
     let mut cargo = Process::spawn(&mut cargo);
-    assert!(cargo.wait(BUILD_TIME).success(), "the binaries do not build");
+    let status = wait_within(BUILD_TIME, "the build", || cargo.status());
+    assert!(status.success(), "the binaries do not build");
     folder.to_owned()
 }
 

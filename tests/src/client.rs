@@ -1,5 +1,8 @@
 //! The HTTP API as a client sees it.
 
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
+
 use serde::Deserialize;
 use serde_json::{Value, json};
 use ureq::Agent;
@@ -8,7 +11,7 @@ use crate::process::PATIENCE;
 
 pub struct Client {
     agent: Agent,
-    url: String,
+    address: String,
 }
 
 /// A reply of `/generate`.
@@ -58,29 +61,65 @@ pub fn scoring(mut request: Value) -> Value {
     request
 }
 
+/// Waits for the status of the reply on a connection.
+pub fn status_of(connection: &TcpStream) -> u16 {
+    let line = BufReader::new(connection).lines().next().unwrap().unwrap();
+    line.split(' ').nth(1).unwrap().parse().unwrap()
+}
+
 impl Client {
-    pub(crate) fn new(port: u16) -> Self {
+    pub(crate) fn new(host: &str, port: u16) -> Self {
         let config = Agent::config_builder().proxy(None).http_status_as_error(false);
-        let agent = config.timeout_global(Some(PATIENCE)).build().into();
-        Self { agent, url: format!("http://127.0.0.1:{port}") }
+        let agent = config.timeout_global(Some(*PATIENCE)).build().into();
+        Self { agent, address: format!("{host}:{port}") }
+    }
+
+    pub fn url(&self, path: &str) -> String {
+        format!("http://{}{path}", self.address)
     }
 
     pub fn is_healthy(&self) -> bool {
-        let reply = self.agent.get(format!("{}/health", self.url)).call();
-        reply.is_ok_and(|reply| reply.status() == 200)
+        self.status("/health") == Some(200)
+    }
+
+    /// None if nothing answers.
+    pub fn status(&self, path: &str) -> Option<u16> {
+        Some(self.agent.get(self.url(path)).call().ok()?.status().as_u16())
     }
 
     pub fn get(&self, path: &str) -> Value {
-        let mut reply = self.agent.get(format!("{}{path}", self.url)).call().unwrap();
+        let mut reply = self.agent.get(self.url(path)).call().unwrap();
         assert_eq!(reply.status(), 200, "GET {path}");
         serde_json::from_reader(reply.body_mut().as_reader()).unwrap()
     }
 
     /// Posts any text as JSON, and returns the status and the body.
     pub fn send(&self, path: &str, body: &str) -> (u16, String) {
-        let request = self.agent.post(format!("{}{path}", self.url));
+        let request = self.agent.post(self.url(path));
         let mut reply = request.content_type("application/json").send(body).unwrap();
         (reply.status().as_u16(), reply.body_mut().read_to_string().unwrap())
+    }
+
+    /// Posts on a connection that the test may read, leave unread, or close.
+    pub fn connect(&self, path: &str, headers: &str, request: &Value) -> TcpStream {
+        let (mut socket, body) = (TcpStream::connect(&self.address).unwrap(), request.to_string());
+        let head = format!("Host: test\r\n{headers}Content-Length: {}", body.len());
+        write!(socket, "POST {path} HTTP/1.1\r\n{head}\r\n\r\n{body}").unwrap();
+        socket.set_read_timeout(Some(*PATIENCE)).unwrap();
+        socket
+    }
+
+    /// Returns once the first token is there. The events end with `[DONE]`, or fail the test.
+    pub fn stream(&self, path: &str, request: &Value) -> impl Iterator<Item = Value> + use<> {
+        let call = self.agent.post(self.url(path)).content_type("application/json");
+        let reply = call.send(request.to_string()).unwrap();
+        assert_eq!(reply.status(), 200, "POST {path}");
+        let lines = BufReader::new(reply.into_body().into_reader()).lines().map(Result::unwrap);
+        let mut events = lines.filter_map(|line| Some(line.strip_prefix("data: ")?.to_owned()));
+        std::iter::from_fn(move || {
+            let event = events.next().expect("the stream ended without [DONE]");
+            (event != "[DONE]").then(|| event.parse().unwrap())
+        })
     }
 
     /// Posts a request that must succeed.

@@ -9,13 +9,19 @@ use std::{env, process};
 
 use crate::binaries;
 use crate::client::Client;
-use crate::process::{PATIENCE, Process, wait_for};
+use crate::process::{Process, wait_for};
+
+pub fn on_gpu() -> bool {
+    env::var("E2E_DEVICE").is_ok_and(|device| device == "cuda")
+}
 
 /// What the processes of one cluster have in common.
 pub struct Launch {
     model: OsString,
-    device: String,
+    device: &'static str,
     variables: Vec<(String, String)>,
+    /// Where clients find the router, as in a URL.
+    pub host: &'static str,
     pub port: u16,
     /// The value of `--dist-init-addr`.
     pub rendezvous: String,
@@ -26,8 +32,9 @@ impl Launch {
     pub fn new(model: impl AsRef<OsStr>) -> Self {
         Self {
             model: model.as_ref().to_owned(),
-            device: env::var("E2E_DEVICE").unwrap_or("cpu".into()),
+            device: if on_gpu() { "cuda" } else { "cpu" },
             variables: Vec::new(),
+            host: "127.0.0.1",
             port: free_port(),
             rendezvous: format!("127.0.0.1:{}", free_port()),
         }
@@ -35,7 +42,7 @@ impl Launch {
 
     /// For what only the CPU promises, and for nodes of more than two ranks.
     pub fn on_cpu(model: impl AsRef<OsStr>) -> Self {
-        Self { device: "cpu".into(), ..Self::new(model) }
+        Self { device: "cpu", ..Self::new(model) }
     }
 
     pub fn env(mut self, name: &str, value: &str) -> Self {
@@ -46,7 +53,7 @@ impl Launch {
     pub fn router(&self, flags: &str) -> Command {
         let mut command = self.command("router");
         command.arg("--model-path").arg(&self.model);
-        command.args(["--device", &self.device, "--port", &self.port.to_string()]);
+        command.args(["--device", self.device, "--port", &self.port.to_string()]);
         command.args(flags.split_whitespace());
         command
     }
@@ -79,15 +86,15 @@ impl Launch {
 
     /// Waits until the processes serve.
     pub fn ready(&self, mut processes: Vec<Process>) -> Cluster {
-        let client = Client::new(self.port);
-        wait_for("/health", PATIENCE, || {
+        let client = Client::new(self.host, self.port);
+        wait_for("/health", || {
             assert_eq!(processes.iter_mut().find_map(Process::status), None, "start-up failed");
             client.is_healthy().then_some(())
         });
         Cluster { client, processes }
     }
 
-    fn command(&self, binary: &str) -> Command {
+    pub fn command(&self, binary: &str) -> Command {
         let mut command = binaries::command(binary);
         command.envs(self.variables.clone());
         command

@@ -6,7 +6,9 @@
 mod binaries;
 pub mod client;
 pub mod cluster;
+pub mod damage;
 pub mod fixture;
 pub mod process;
 pub mod reference;
+pub mod transcript;
 pub mod weights;

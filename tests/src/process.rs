@@ -2,18 +2,29 @@
 
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use rustix::process::{Pid, Signal, kill_process_group, set_parent_process_death_signal};
+use rustix::process::{
+    Pid, Signal, kill_process, kill_process_group, set_parent_process_death_signal,
+};
 use sysinfo::{ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System};
 use tempfile::NamedTempFile;
 
-/// Far more than any wait should take, even on a loaded machine. Only a hang runs into it.
-pub const PATIENCE: Duration = Duration::from_secs(300);
+use crate::cluster::on_gpu;
 
-/// Polls until there is a value, and fails the test once `limit` has passed.
-pub fn wait_for<T>(what: &str, limit: Duration, mut poll: impl FnMut() -> Option<T>) -> T {
+/// Far more than any wait should take, even on a loaded machine. Only a hang runs into it. A GPU
+/// has kernels to compile, and may be simulated.
+pub static PATIENCE: LazyLock<Duration> =
+    LazyLock::new(|| Duration::from_secs(if on_gpu() { 300 } else { 60 }));
+
+/// Polls until there is a value, and fails the test if none comes.
+pub fn wait_for<T>(what: &str, poll: impl FnMut() -> Option<T>) -> T {
+    wait_within(*PATIENCE, what, poll)
+}
+
+pub fn wait_within<T>(limit: Duration, what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
         if let Some(value) = poll() {
@@ -53,8 +64,17 @@ impl Process {
         self.child.try_wait().unwrap()
     }
 
-    pub fn wait(&mut self, limit: Duration) -> ExitStatus {
-        wait_for("a process to exit", limit, || self.status())
+    pub fn wait(&mut self) -> ExitStatus {
+        wait_for("a process to exit", || self.status())
+    }
+
+    pub fn wait_to_log(&self, text: &str) {
+        wait_for(&format!("{text:?} in the log"), || self.output().contains(text).then_some(()));
+    }
+
+    /// Signals this process and its ranks, as a terminal or a service manager does.
+    pub fn signal_group(&self, signal: Signal) {
+        kill_process_group(Pid::from_child(&self.child), signal).unwrap();
     }
 
     /// Kills this process only, which leaves its children to notice.
@@ -71,7 +91,7 @@ impl Process {
 
     /// Asserts that the process gives up, and that its last line is the one error and names `cause`.
     pub fn assert_refuses(mut self, cause: &str) {
-        let status = self.wait(PATIENCE);
+        let status = self.wait();
         assert!(matches!(status.code(), Some(1..)), "expected a failure, got {status}");
         let output = self.output();
         assert!(!output.contains("panicked"), "expected an error, got a panic");
@@ -93,8 +113,17 @@ impl Drop for Process {
     }
 }
 
+/// Signals one of [`Process::children`].
+pub fn signal(pid: sysinfo::Pid, signal: Signal) {
+    kill_process(Pid::from_raw(pid.as_u32() as i32).unwrap(), signal).unwrap();
+}
+
+pub fn wait_to_end(processes: &[sysinfo::Pid]) {
+    wait_for("processes to end", || (!processes.iter().any(|&pid| is_running(pid))).then_some(()));
+}
+
 /// An orphan that has exited stays a zombie where init does not reap, as in many containers.
-pub fn is_running(pid: sysinfo::Pid) -> bool {
+fn is_running(pid: sysinfo::Pid) -> bool {
     let system = snapshot(ProcessesToUpdate::Some(&[pid]));
     system.process(pid).is_some_and(|process| process.status() != ProcessStatus::Zombie)
 }
