@@ -68,6 +68,8 @@ async fn with_model<T: Args>(
     telemetry::init(settings.log_level);
     settings.check()?;
     let files = ModelFiles::locate(&settings.model_path, Need::Description).await?;
-    println!("{}", tool(own, &ModelConfig::read(&files)?, &settings)?);
+    let model = ModelConfig::read(&files)?;
+    settings.check_against(&model)?;
+    println!("{}", tool(own, &model, &settings)?);
     Ok(())
 }

@@ -22,6 +22,10 @@ struct Flags {
     #[arg(long, visible_alias = "model")]
     model_path: Option<String>,
 
+    /// Where the tokenizer is on this node [default: the router's tokenizer path]
+    #[arg(long)]
+    tokenizer_path: Option<String>,
+
     /// The least severe messages to log
     #[arg(long, value_enum, ignore_case = true, default_value_t = LogLevel::Info)]
     log_level: LogLevel,
@@ -43,6 +47,7 @@ async fn supervise() -> Result<()> {
         router: flags.dist_init_addr,
         token: settings::cluster_token(),
         model_path: flags.model_path,
+        tokenizer_path: flags.tokenizer_path,
         local: flags.local,
         expected: Default::default(),
     };

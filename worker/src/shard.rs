@@ -55,7 +55,7 @@ pub struct HeadShard {
 impl Layout {
     pub fn new(config: &ModelConfig, settings: &Settings, rank: usize) -> Self {
         let world = Shard { rank, ranks: settings.tp_size };
-        let (group, attention) = world.teams(settings.dp_size);
+        let (group, attention) = world.teams(settings.attention_groups());
         let unit = if config.fp8 { SCALE_COLUMNS } else { 16 };
         Self { world, group, attention, unit, min_expert_teams: settings.ep_size }
     }

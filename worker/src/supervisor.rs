@@ -42,6 +42,8 @@ pub struct Node {
     pub token: Option<String>,
     /// Where the model is on this node, if not where the router has it.
     pub model_path: Option<String>,
+    /// The same for the tokenizer.
+    pub tokenizer_path: Option<String>,
     pub local: NodeSettings,
     /// Settings that the router must share, as JSON by name.
     pub expected: HashMap<String, String>,
@@ -156,7 +158,7 @@ impl Node {
         let launch = |(gpu, &rank): (usize, &u32)| Launch {
             rank: rank as usize,
             router: route.clone(),
-            model_folder: files.folder().to_owned(),
+            files: files.clone(),
             gpu,
             threads: threads.unwrap_or((cores / ranks.len()).max(1)),
             address,
@@ -170,6 +172,8 @@ impl Node {
         let files =
             ModelFiles::locate(model_path, if dummy { Need::Description } else { Need::Weights })
                 .await?;
+        let tokenizer_path = self.tokenizer_path.as_ref().or(settings.tokenizer_path.as_ref());
+        let files = files.with_tokenizer(tokenizer_path.map(String::as_str)).await?;
         let mut weights = None;
         if !dummy && settings.dist_init_addr.is_some() {
             let files = files.clone();

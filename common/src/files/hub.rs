@@ -48,7 +48,8 @@ pub async fn snapshot(name: &str, need: Need) -> Result<ModelFiles> {
 
 fn is_complete(files: &ModelFiles, need: Need) -> bool {
     let has_weights = || files.weight_files().is_ok_and(|all| all.iter().all(|path| path.exists()));
-    REQUIRED.iter().all(|name| files.has(name)) && (need == Need::Description || has_weights())
+    let has = |name: &str| files.has(name) || name == "config.json" && need == Need::Tokenizer;
+    REQUIRED.into_iter().all(has) && (need != Need::Weights || has_weights())
 }
 
 /// One bar for all files. The hub reports plain files one by one, and Xet files as a total.

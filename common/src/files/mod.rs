@@ -7,24 +7,29 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 const WEIGHTS: &str = "model.safetensors";
 const WEIGHT_INDEX: &str = "model.safetensors.index.json";
+const TOKENIZER_FILES: [&str; 4] =
+    ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
 
 /// Which of a hub model's files a process needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
-    /// The configuration, the tokenizer and the chat template.
+    /// The tokenizer and the chat template.
+    Tokenizer,
+    /// Those and the configuration.
     Description,
     /// Those and the weights.
     Weights,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ModelFiles {
     folder: PathBuf,
+    tokenizer_folder: Option<PathBuf>,
 }
 
 impl ModelFiles {
@@ -40,7 +45,14 @@ impl ModelFiles {
     }
 
     pub fn at(folder: impl Into<PathBuf>) -> Self {
-        Self { folder: folder.into() }
+        Self { folder: folder.into(), tokenizer_folder: None }
+    }
+
+    /// Takes the tokenizer's files from another folder or hub name, if one is given.
+    pub async fn with_tokenizer(self, path: Option<&str>) -> Result<Self> {
+        let Some(path) = path else { return Ok(self) };
+        let tokenizer = Self::locate(path, Need::Tokenizer).await.context("--tokenizer-path")?;
+        Ok(Self { tokenizer_folder: Some(tokenizer.folder), ..self })
     }
 
     pub fn folder(&self) -> &Path {
@@ -48,7 +60,8 @@ impl ModelFiles {
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.folder.join(name)
+        let other = self.tokenizer_folder.as_ref().filter(|_| TOKENIZER_FILES.contains(&name));
+        other.unwrap_or(&self.folder).join(name)
     }
 
     pub fn has(&self, name: &str) -> bool {

@@ -46,7 +46,7 @@ struct Fields {
 }
 
 pub fn interpret(json: Value) -> Result<ModelConfig> {
-    let (family, architecture) = family(&json)?;
+    let (family, architecture, model_type) = family(&json)?;
     let fields: Fields = read(&json)?;
     fields.refuse_unimplemented(family)?;
     let fp8 = fields.quantization_config.as_ref().map(check_fp8).transpose()?.is_some();
@@ -76,6 +76,7 @@ pub fn interpret(json: Value) -> Result<ModelConfig> {
     };
     Ok(ModelConfig {
         architecture: architecture.to_owned(),
+        model_type: model_type.to_owned(),
         vocab: check_size("vocab_size", fields.vocab_size, 1)?,
         hidden,
         layers,
@@ -98,11 +99,11 @@ fn read<T: DeserializeOwned>(json: &Value) -> Result<T> {
 }
 
 /// The class decides, since one `model_type` also covers classifiers and embedding models.
-fn family(json: &Value) -> Result<(Family, &'static str)> {
+fn family(json: &Value) -> Result<(Family, &'static str, &'static str)> {
     let name = json["architectures"][0].as_str().or(json["model_type"].as_str());
     let name = name.context("neither `architectures` nor `model_type` is given")?;
     match FAMILIES.iter().find(|&&(_, class, model_type)| name == class || name == model_type) {
-        Some(&(family, class, _)) => Ok((family, class)),
+        Some(&known) => Ok(known),
         None => {
             let known = FAMILIES.map(|(_, class, _)| class).join(", ");
             bail!("the architecture {name:?} is not supported; these are: {known}")

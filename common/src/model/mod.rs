@@ -20,6 +20,7 @@ use crate::ids::Token;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ModelConfig {
     pub architecture: String,
+    pub model_type: String,
     pub vocab: usize,
     pub hidden: usize,
     pub layers: usize,

@@ -30,7 +30,7 @@ pub fn parse<T: Parser>(words: impl IntoIterator<Item = OsString>) -> Result<Par
     parse_from(words.into_iter().collect(), environment)
 }
 
-fn parse_from<T: Parser>(
+pub(super) fn parse_from<T: Parser>(
     mut words: Vec<OsString>,
     environment: BTreeMap<String, String>,
 ) -> Result<Parsed<T>> {
@@ -83,6 +83,10 @@ fn read_file(command: &Command, path: &Path) -> Result<BTreeMap<String, Option<S
             Value::Null => Ok(None),
             Value::String(text) => as_flag(arg, &text),
             Value::Bool(_) | Value::Number(_) => as_flag(arg, &value.to_string()),
+            Value::Array(items) if takes_many(arg) => match items.is_empty() {
+                true => Ok(None),
+                false => as_flag(arg, &Value::Array(items).to_string()),
+            },
             Value::Array(_) | Value::Object(_) => Err(anyhow!("expected a single value")),
         };
         Ok((arg.get_id().to_string(), flag.context(key)?))
@@ -98,6 +102,10 @@ fn find<'a>(command: &'a Command, key: &str) -> Option<&'a Arg> {
         arg.get_long() == Some(&name)
             || arg.get_all_aliases().is_some_and(|all| all.contains(&&*name))
     })
+}
+
+fn takes_many(arg: &Arg) -> bool {
+    arg.get_num_args().is_some_and(|range| range.max_values() > 1)
 }
 
 fn as_flag(arg: &Arg, value: &str) -> Result<Option<String>> {

@@ -1,39 +1,32 @@
 //! Every setting, declared once. Flags keep SGLang's names.
 
 mod layers;
+mod sglang;
+#[cfg(test)]
+mod tests;
+mod values;
 
-use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use clap::{Args, ValueEnum};
+use clap::Args;
 use serde::{Deserialize, Serialize};
 
 pub use self::layers::{Parsed, parse};
+use self::sglang::Ignored;
+pub use self::values::{
+    Device, DtypeChoice, KvDtype, LoadFormat, LogLevel, Quantization, SamplingDefaults, Secret,
+};
+use self::values::{factor, fraction, in_seconds, positive, positive_or_off, seconds};
 use crate::ids::PAGE_TOKENS;
+use crate::model::ModelConfig;
 
 /// The variable that holds the cluster's shared secret. It is no flag, so that `ps` cannot show it.
 pub const TOKEN_VARIABLE: &str = "LOCKSTEP_CLUSTER_TOKEN";
 
 pub fn cluster_token() -> Option<String> {
     std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.is_empty())
-}
-
-/// Text that no log or error may show.
-#[derive(Clone, PartialEq)]
-pub struct Secret(pub String);
-
-impl From<String> for Secret {
-    fn from(text: String) -> Self {
-        Self(text)
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("(secret)")
-    }
 }
 
 /// What the router decides for the whole cluster. Ranks get a copy, so nodes cannot disagree.
@@ -43,17 +36,25 @@ pub struct Settings {
     #[arg(long, visible_alias = "model")]
     pub model_path: String,
 
+    /// A folder or hub name for the tokenizer and the chat template [default: the model path]
+    #[arg(long)]
+    pub tokenizer_path: Option<String>,
+
     /// The model's name in the API [default: the model path]
     #[arg(long)]
     pub served_model_name: Option<String>,
 
-    /// The address that HTTP listens on
+    /// The address that HTTP and gRPC listen on
     #[arg(long, default_value = "127.0.0.1")]
     pub host: String,
 
     /// The port that HTTP listens on
     #[arg(long, default_value_t = 30000)]
     pub port: u16,
+
+    /// The port of the public gRPC service [default: none is served]
+    #[arg(long)]
+    pub grpc_port: Option<u16>,
 
     /// The bearer token for all routes but the probes and /metrics; LOCKSTEP_API_KEY hides it from ps
     #[arg(long, allow_hyphen_values = true)]
@@ -72,6 +73,10 @@ pub struct Settings {
     #[arg(long, value_enum, default_value_t = KvDtype::Auto)]
     pub kv_cache_dtype: KvDtype,
 
+    /// The format that the checkpoint must have; weights are never quantised while they load
+    #[arg(long, value_enum)]
+    pub quantization: Option<Quantization>,
+
     /// Where weights come from; dummy makes random ones and needs no weight files
     #[arg(long, value_enum, default_value_t = LoadFormat::Auto)]
     pub load_format: LoadFormat,
@@ -84,7 +89,11 @@ pub struct Settings {
     #[arg(long, visible_aliases = ["ep", "expert-parallel-size"], default_value_t = 1, hide_default_value = true, value_parser = positive)]
     pub ep_size: usize,
 
-    /// Gives each of --dp-size groups of ranks its own requests and KV cache in attention
+    /// Groups of ranks that each have their own requests and KV cache in attention [default: 1]
+    #[arg(long, value_parser = positive)]
+    pub attn_dp_size: Option<usize>,
+
+    /// With --dp-size, the older spelling of --attn-dp-size
     #[arg(long)]
     pub enable_dp_attention: bool,
 
@@ -138,9 +147,13 @@ pub struct Settings {
     #[arg(long, default_value_t = 4096, value_parser = positive)]
     pub max_queued_requests: usize,
 
-    /// Tokens in one step; longer prompts are split [default: 8192 on a GPU, 512 on CPU]
+    /// Tokens in one step, or -1 for --max-prefill-tokens; longer prompts are split [default: 8192 on a GPU, 512 on CPU]
+    #[arg(long, value_parser = positive_or_off)]
+    pub chunked_prefill_size: Option<i32>,
+
+    /// A cap on the tokens in one step [default: 16384 with --chunked-prefill-size -1]
     #[arg(long, value_parser = positive)]
-    pub chunked_prefill_size: Option<usize>,
+    pub max_prefill_tokens: Option<usize>,
 
     /// Scales the room that admission keeps for future output; higher retracts less often
     #[arg(long, default_value_t = 1.0, value_parser = factor)]
@@ -148,14 +161,17 @@ pub struct Settings {
 
     /// Seconds that one step may take before its ranks are taken for stuck
     #[arg(long, default_value = "300", value_parser = seconds)]
+    #[serde(with = "in_seconds")]
     pub watchdog_timeout: Duration,
 
     /// Seconds for which requests wait for lost ranks to come back
     #[arg(long, default_value = "900", value_parser = seconds)]
+    #[serde(with = "in_seconds")]
     pub recovery_timeout: Duration,
 
     /// Seconds for which requests may go on after SIGTERM
     #[arg(long, default_value = "120", value_parser = seconds)]
+    #[serde(with = "in_seconds")]
     pub drain_timeout: Duration,
 
     /// Computes every prompt afresh instead of reusing cached prefixes
@@ -182,20 +198,74 @@ pub struct Settings {
     #[arg(long, value_enum, default_value_t = SamplingDefaults::Model)]
     pub sampling_defaults: SamplingDefaults,
 
+    /// Seeds the requests that bring no seed, by their order of arrival [default: random]
+    #[arg(long)]
+    pub random_seed: Option<i64>,
+
+    /// The tokens that a stream gathers for each event after its first
+    #[arg(long, default_value_t = 1, value_parser = positive)]
+    pub stream_interval: usize,
+
+    /// Makes each event of /generate hold only what is new, instead of everything so far
+    #[arg(long)]
+    pub incremental_streaming_output: bool,
+
+    /// Adds the prompt tokens that came from the cache to OpenAI's usage
+    #[arg(long)]
+    pub enable_cache_report: bool,
+
+    /// Logs each request and its outcome, with the start of its prompt and of its output
+    #[arg(long)]
+    pub log_requests: bool,
+
     /// The least severe messages to log
     #[arg(long, value_enum, ignore_case = true, default_value_t = LogLevel::Info)]
     pub log_level: LogLevel,
+
+    #[command(flatten)]
+    #[serde(skip)]
+    pub ignored: Ignored,
 }
 
 impl Settings {
+    pub fn served_model(&self) -> &str {
+        self.served_model_name.as_ref().unwrap_or(&self.model_path)
+    }
+
+    pub fn tokenizer(&self) -> &str {
+        self.tokenizer_path.as_ref().unwrap_or(&self.model_path)
+    }
+
+    pub fn attention_groups(&self) -> usize {
+        self.attn_dp_size.unwrap_or(self.dp_size)
+    }
+
     /// The most rows in one step. A CPU's steps are kept short so that streams stay smooth.
     pub fn step_tokens(&self, on_gpu: bool) -> usize {
-        self.chunked_prefill_size.unwrap_or(if on_gpu { 8192 } else { 512 }).max(self.dp_size)
+        let chunk = match self.chunked_prefill_size.map(usize::try_from) {
+            None if on_gpu => 8192,
+            None => 512,
+            Some(Ok(tokens)) => tokens,
+            // Buffers are made at start-up, so even an unchunked step has a size.
+            Some(Err(_)) => self.max_prefill_tokens.unwrap_or(16384),
+        };
+        chunk.min(self.max_prefill_tokens.unwrap_or(chunk)).max(self.attention_groups())
+    }
+
+    /// Refuses settings that contradict the model.
+    pub fn check_against(&self, model: &ModelConfig) -> Result<()> {
+        ensure!(
+            self.quantization.is_none() || model.fp8,
+            "--quantization fp8 needs an FP8 checkpoint; weights are never quantised while they load"
+        );
+        Ok(())
     }
 
     /// Refuses settings that contradict each other.
     pub fn check(&self) -> Result<()> {
         let Self { tp_size, dp_size, ep_size, nnodes, .. } = *self;
+        let groups = self.attention_groups();
+        let groups_flag = self.attn_dp_size.map_or("--dp-size", |_| "--attn-dp-size");
         ensure!(
             tp_size >= nnodes,
             "--tp-size {tp_size} leaves some of --nnodes {nnodes} without a rank"
@@ -204,13 +274,20 @@ impl Settings {
             dp_size == 1 || self.enable_dp_attention,
             "--dp-size {dp_size} needs --enable-dp-attention; whole replicas are not supported"
         );
-        for (flag, size) in [("--dp-size", dp_size), ("--ep-size", ep_size)] {
+        ensure!(
+            dp_size == 1 || dp_size == groups,
+            "--dp-size {dp_size} contradicts --attn-dp-size {groups}"
+        );
+        for (flag, size) in [(groups_flag, groups), ("--ep-size", ep_size)] {
             ensure!(
                 tp_size.is_multiple_of(size),
                 "{flag} {size} does not divide --tp-size {tp_size}"
             );
         }
-        ensure!(self.max_running_requests >= dp_size, "--max-running-requests is below --dp-size");
+        ensure!(
+            self.max_running_requests >= groups,
+            "--max-running-requests is below {groups_flag}"
+        );
         ensure!(
             self.max_total_tokens.is_none_or(|tokens| tokens >= PAGE_TOKENS),
             "--max-total-tokens must be at least one page, {PAGE_TOKENS}"
@@ -248,71 +325,4 @@ pub struct NodeSettings {
     /// A TOML or YAML file of settings
     #[arg(long)]
     pub config: Option<PathBuf>,
-}
-
-#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Device {
-    Auto,
-    Cuda,
-    Cpu,
-}
-
-#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum DtypeChoice {
-    Auto,
-    Bfloat16,
-    #[value(alias = "half")]
-    Float16,
-}
-
-#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[value(rename_all = "snake_case")]
-pub enum KvDtype {
-    Auto,
-    Fp8E4m3,
-    Fp8E5m2,
-}
-
-#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum LoadFormat {
-    #[value(alias = "safetensors")]
-    Auto,
-    Dummy,
-}
-
-#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum SamplingDefaults {
-    Model,
-    Openai,
-}
-
-#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum LogLevel {
-    Debug,
-    Info,
-    #[value(alias = "warn")]
-    Warning,
-    Error,
-}
-
-fn positive(text: &str) -> Result<usize, &'static str> {
-    let number = text.parse::<i32>().ok().filter(|&number| number > 0);
-    number.map(|number| number as usize).ok_or("expected a whole number from 1 to 2147483647")
-}
-
-fn factor(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|number| (0.0..=100.0).contains(number))
-        .ok_or("expected a number from 0 to 100")
-}
-
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let number = text.parse().ok().filter(|&number| number > 0.0 && number <= 1e9);
-    number.map(Duration::from_secs_f64).ok_or("expected seconds, above 0 and at most 1e9")
-}
-
-fn fraction(text: &str) -> Result<f64, &'static str> {
-    let number = text.parse().ok().filter(|&number| number > 0.0 && number <= 1.0);
-    number.ok_or("expected a number above 0 and at most 1")
 }

@@ -63,11 +63,16 @@ impl Cluster {
         // A certificate is for the host as it was named.
         let host = wanted.rsplit_once(':').map_or(wanted, |(host, _)| host);
         let address = format!("{host}:{}", listener.local_addr()?.port());
+        if settings.dist_init_addr.is_some() {
+            tracing::info!("waiting for workers at {address}");
+        }
 
         let mut shared = settings.clone();
-        if let Ok(folder) = std::fs::canonicalize(&settings.model_path) {
+        for path in [&mut shared.model_path].into_iter().chain(&mut shared.tokenizer_path) {
             // Workers may have been started in another directory.
-            shared.model_path = folder.to_string_lossy().into_owned();
+            if let Ok(folder) = std::fs::canonicalize(&*path) {
+                *path = folder.to_string_lossy().into_owned();
+            }
         }
         let configure = Configure { settings: serde_json::to_string(&shared)? };
         let roster = Roster::new(&shared, model, own_weights(settings, files)?)?;

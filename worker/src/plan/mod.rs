@@ -7,7 +7,7 @@ mod tests;
 use std::fmt::Write;
 use std::ops::Range;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use lockstep_common::ids::PAGE_TOKENS;
 use lockstep_common::model::{Attention, ModelConfig};
 use lockstep_common::settings::{KvDtype, Settings};
@@ -35,11 +35,15 @@ pub(crate) fn setup(
     dtype: Dtype,
     on_gpu: bool,
 ) -> Result<Setup> {
+    ensure!(
+        settings.kv_cache_dtype != KvDtype::Bf16 || dtype == Dtype::Bf16,
+        "--kv-cache-dtype bf16 with float16 weights needs --dtype bfloat16"
+    );
     Ok(Setup {
         dtype,
         fp8_weights: config.fp8,
         fp8_kv: match settings.kv_cache_dtype {
-            KvDtype::Auto => None,
+            KvDtype::Auto | KvDtype::Bf16 => None,
             KvDtype::Fp8E4m3 => Some(Fp8::E4m3),
             KvDtype::Fp8E5m2 => Some(Fp8::E5m2),
         },
@@ -119,7 +123,9 @@ pub(crate) fn ensure_fits(
     };
     // The first rank never has less than the others.
     let fits = |tp_size: &usize| {
-        budget(&Settings { tp_size: *tp_size, ..settings.clone() }, 0).is_ok_and(|it| it.tokens > 0)
+        let mut larger = settings.clone();
+        larger.tp_size = *tp_size;
+        budget(&larger, 0).is_ok_and(|it| it.tokens > 0)
     };
     let sizes = std::iter::successors(Some(2 * settings.tp_size), |size| Some(2 * size));
     let advice = match sizes.take_while(|&size| size <= MOST_RANKS).find(fits) {
@@ -180,8 +186,8 @@ pub fn describe(config: &ModelConfig, settings: &Settings, gpu_bytes: usize) -> 
         ]);
         pool = pool.min(budget.tokens);
     }
-    write!(table, "\n{} tokens fit", pool * settings.dp_size)?;
-    if settings.dp_size > 1 {
+    write!(table, "\n{} tokens fit", pool * settings.attention_groups())?;
+    if settings.attention_groups() > 1 {
         write!(table, ", {pool} in each attention group")?;
     }
     write!(

@@ -115,7 +115,7 @@ fn shards_tile_each_matrix_along_its_blocks() {
         for (name, (shape, slices)) in read.iter().filter(|(_, (shape, _))| shape.len() == 2) {
             let copies = match name {
                 _ if name.contains("_a_proj") || name.ends_with("gate.weight") => settings.tp_size,
-                _ if name.contains("self_attn") => settings.dp_size,
+                _ if name.contains("self_attn") => settings.attention_groups(),
                 _ => 1,
             };
             let axis = usize::from(name.contains("o_proj") || name.contains("down_proj"));
@@ -152,7 +152,7 @@ fn capacity_grows_with_attention_groups_and_an_fp8_cache() {
         let settings = settings(flags);
         let plan =
             RankPlan::new(&config, &settings, 0, &Dummy::new(&config, &settings), true).unwrap();
-        (plan.budget(&settings, Memory::Gpu(H100)).tokens * settings.dp_size) as f64
+        (plan.budget(&settings, Memory::Gpu(H100)).tokens * settings.attention_groups()) as f64
     };
     let plain = tokens("--tp 16");
     assert!(plain > 163_840.0, "one whole context does not fit in {plain} tokens");

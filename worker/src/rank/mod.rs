@@ -7,7 +7,6 @@ mod seats;
 
 use std::convert::Infallible;
 use std::net::IpAddr;
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::mpsc;
 use std::thread;
@@ -51,7 +50,7 @@ const REJOIN_PAUSE: Duration = Duration::from_millis(200);
 pub struct Launch {
     pub rank: usize,
     pub router: Route,
-    pub model_folder: PathBuf,
+    pub files: ModelFiles,
     pub gpu: usize,
     pub threads: usize,
     /// Where peers reach this rank.
@@ -99,7 +98,7 @@ fn start(launch: &Launch, line: &Line) -> Result<Infallible> {
     let Order::Configure(given) = line.next()? else { bail!("the router sent no settings") };
     let settings: Settings = serde_json::from_str(&given.settings)?;
     telemetry::init(settings.log_level);
-    let files = ModelFiles::at(&launch.model_folder);
+    let files = launch.files.clone();
     let config = ModelConfig::read(&files)?;
 
     let on_gpu = settings.device != Device::Cpu && cuda::gpu_count()? > 0;
