@@ -13,3 +13,11 @@ pub mod cluster {
     /// One plan can admit many long prompts, which gRPC's default of 4 MiB would refuse.
     pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
 }
+
+/// What clients call.
+pub mod inference {
+    tonic::include_proto!("lockstep.inference.v1");
+
+    /// The service's own description, which reflection hands out.
+    pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("inference");
+}

@@ -10,9 +10,10 @@ use lockstep_common::settings::Settings;
 use tokio::sync::watch;
 
 use crate::cluster::{Cluster, Report, sleep_until};
-use crate::handle::{Client, Command, Inbox, RequestId, SHUTTING_DOWN, State};
+use crate::handle::{Client, Command, Figures, Inbox, RequestId, SHUTTING_DOWN, State};
 use crate::request::{Finish, Limits, Update};
 use crate::scheduler::{Capacity, Policy, Scheduler, Updates};
+use crate::throughput::Throughput;
 
 const RANKS_LOST: &str = "ranks were lost, and have not come back within --recovery-timeout";
 
@@ -26,6 +27,9 @@ struct Engine<'a> {
     lost_at: Option<Instant>,
     /// Once the router is told to stop, when the requests that it has must be done.
     drained_by: Option<Instant>,
+    steps: u64,
+    pool_tokens: usize,
+    throughput: Throughput,
 }
 
 /// Serves until `stop`, and then finishes the requests that it has. Fails if the cluster cannot
@@ -39,14 +43,24 @@ pub async fn run(
 ) -> Result<()> {
     let Inbox { mut commands, state } = inbox;
     let scheduler = Scheduler::new(Policy {
-        groups: settings.dp_size,
+        groups: settings.attention_groups(),
         slots: settings.max_running_requests,
         prefix_cache: !settings.disable_radix_cache,
         conservativeness: settings.schedule_conservativeness as f32,
     });
     let clients = HashMap::new();
-    let mut engine =
-        Engine { settings, limits, scheduler, clients, state, lost_at: None, drained_by: None };
+    let mut engine = Engine {
+        settings,
+        limits,
+        scheduler,
+        clients,
+        state,
+        lost_at: None,
+        drained_by: None,
+        steps: 0,
+        pool_tokens: 0,
+        throughput: Throughput::default(),
+    };
     let (mut arrived, mut stop) = (Vec::new(), pin!(stop));
     while engine.drained_by.is_none() || !engine.clients.is_empty() {
         tokio::select! {
@@ -80,7 +94,7 @@ impl Engine<'_> {
             Command::Submit { id, request, client } => match self.state.borrow().limits() {
                 Ok(limits) if request.prompt.len() + request.max_new_tokens <= limits.context => {
                     self.clients.insert(id, client);
-                    self.scheduler.submit(id, request);
+                    self.scheduler.submit(id, *request);
                 }
                 refusal => {
                     let cause = refusal.err().unwrap_or("the context has just been lowered");
@@ -92,12 +106,39 @@ impl Engine<'_> {
                 self.clients.remove(&id);
                 self.scheduler.cancel(id);
             }
+            Command::Abort(name) => {
+                let is_named =
+                    |client: &Client| name.as_ref().is_none_or(|it| client.answers_to(it));
+                let named = self.clients.iter().filter(|(_, client)| is_named(client));
+                let updates = self.scheduler.abort(&named.map(|(&id, _)| id).collect());
+                self.deliver(updates);
+            }
+            Command::Flush(answer) => _ = answer.send(self.scheduler.flush()),
+            Command::Inspect(answer) => _ = answer.send(self.figures()),
         }
+        self.count(0);
+    }
+
+    fn figures(&self) -> Figures {
+        let Self { steps, pool_tokens, .. } = *self;
+        Figures {
+            requests: self.clients.len(),
+            steps,
+            pool_tokens,
+            throughput: self.throughput.last,
+        }
+    }
+
+    fn count(&mut self, tokens: usize) {
+        self.throughput.record(Instant::now(), tokens, !self.clients.is_empty());
     }
 
     fn hear(&mut self, report: Report) {
         let updates = match report {
-            Report::Stepped(result) => self.scheduler.confirm(result),
+            Report::Stepped(result) => {
+                self.steps += 1;
+                self.scheduler.confirm(result)
+            }
             Report::Opened { epoch, pages, on_gpu } => self.open(epoch, pages, on_gpu),
             Report::Lost(cause) => {
                 tracing::warn!("{cause}, with {} in flight; recovering", self.in_flight());
@@ -111,11 +152,12 @@ impl Engine<'_> {
 
     fn open(&mut self, epoch: Epoch, pages: usize, on_gpu: bool) -> Updates {
         let (pool, context) = (pages * PAGE_TOKENS, self.limits.context);
+        self.pool_tokens = pool;
         if pool < context {
             tracing::warn!("the context is lowered from {context} to the KV pool's {pool} tokens");
             self.limits.context = pool;
         }
-        let (context, pools) = (self.limits.context, pool * self.settings.dp_size);
+        let (context, pools) = (self.limits.context, pool * self.settings.attention_groups());
         match self.lost_at.take() {
             Some(at) => tracing::info!("recovered after {:.1?}", at.elapsed()),
             None => tracing::info!("ready, with a context of {context} tokens and KV for {pools}"),
@@ -160,11 +202,13 @@ impl Engine<'_> {
     }
 
     fn deliver(&mut self, updates: Updates) {
+        let tokens = updates.iter().map(|(_, update)| update.generated.len()).sum();
         for (id, update) in updates {
             match update.finish {
                 None => self.clients[&id].send(update),
                 Some(_) => self.clients.remove(&id).expect("it finishes once").finish(update),
             }
         }
+        self.count(tokens);
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
 
 use futures::Stream;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 
 use crate::request::{Finish, Limits, Request, Update};
 
@@ -18,18 +18,48 @@ pub struct RequestId(pub u64);
 /// The channels need no bound of their own: every request holds a place, and has a bounded number
 /// of updates.
 pub enum Command {
-    Submit { id: RequestId, request: Request, client: Client },
+    Submit {
+        id: RequestId,
+        request: Box<Request>,
+        client: Client,
+    },
     Cancel(RequestId),
+    /// Ends the requests that answer to a name, or else all.
+    Abort(Option<String>),
+    /// Empties the prefix cache if there is no request, and says whether it did.
+    Flush(oneshot::Sender<bool>),
+    Inspect(oneshot::Sender<Figures>),
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Figures {
+    /// Running or waiting.
+    pub requests: usize,
+    /// The steps that have ended since start-up.
+    pub steps: u64,
+    /// In one attention group's KV pool.
+    pub pool_tokens: usize,
+    /// Generated tokens a second, when there last were any.
+    pub throughput: f64,
 }
 
 /// The engine's end of a [`Generation`]. It holds the request's place, so a client that is slow to
 /// read a finished request keeps nobody out.
 pub struct Client {
+    /// The id that the client knows the request by. Others may have it too.
+    name: String,
     updates: mpsc::UnboundedSender<Update>,
     place: OwnedSemaphorePermit,
 }
 
 impl Client {
+    /// The samples of one call, `name_0`, `name_1` and so on, also answer to `name`.
+    pub fn answers_to(&self, name: &str) -> bool {
+        let numbered = self.name.rsplit_once('_');
+        self.name == name
+            || numbered.is_some_and(|(call, sample)| call == name && sample.parse::<u32>().is_ok())
+    }
+
     /// A client that has gone has also sent a cancel.
     pub fn send(&self, update: Update) {
         let _ = self.updates.send(update);
@@ -103,8 +133,23 @@ impl EngineHandle {
         *self.state.borrow()
     }
 
-    /// Takes all of a call's requests, or none.
-    pub fn submit(&self, requests: Vec<Request>) -> Result<Vec<Generation>, Refusal> {
+    pub fn states(&self) -> watch::Receiver<State> {
+        self.state.clone()
+    }
+
+    /// None if the engine has stopped.
+    pub async fn ask<T>(&self, question: fn(oneshot::Sender<T>) -> Command) -> Option<T> {
+        let (sender, answer) = oneshot::channel();
+        self.commands.send(question(sender)).ok()?;
+        answer.await.ok()
+    }
+
+    pub fn abort(&self, name: Option<String>) {
+        let _ = self.commands.send(Command::Abort(name));
+    }
+
+    /// Takes all of a call's requests, each with its name, or none.
+    pub fn submit(&self, requests: Vec<(String, Request)>) -> Result<Vec<Generation>, Refusal> {
         if requests.len() > self.capacity {
             return Err(Refusal::NeverFits(self.capacity));
         }
@@ -114,12 +159,12 @@ impl EngineHandle {
         Ok(requests.into_iter().zip(places).map(|(one, place)| self.start(one, place)).collect())
     }
 
-    fn start(&self, request: Request, place: OwnedSemaphorePermit) -> Generation {
+    fn start(&self, (name, request): (String, Request), place: OwnedSemaphorePermit) -> Generation {
         let id = RequestId(self.next_id.fetch_add(1, Ordering::Relaxed));
         let (sender, updates) = mpsc::unbounded_channel();
-        let client = Client { updates: sender, place };
+        let client = Client { name, updates: sender, place };
         // If the engine is gone, so is `client`, and the generation reports that.
-        let _ = self.commands.send(Command::Submit { id, request, client });
+        let _ = self.commands.send(Command::Submit { id, request: request.into(), client });
         Generation { id, updates, commands: self.commands.clone(), finished: false }
     }
 }

@@ -7,3 +7,4 @@ pub mod handle;
 pub mod request;
 pub mod scheduler;
 pub mod text;
+mod throughput;

@@ -23,7 +23,8 @@ use lockstep_worker::Node;
 use tokio::sync::oneshot;
 
 /// Settings that may differ when the same command runs on every node.
-const PER_NODE: [&str; 5] = ["model_path", "host", "port", "dist_init_addr", "log_level"];
+const PER_NODE: [&str; 7] =
+    ["model_path", "tokenizer_path", "host", "port", "grpc_port", "dist_init_addr", "log_level"];
 
 /// After a drain, how long clients have to read what is left of their replies.
 const LAST_READS: Duration = Duration::from_secs(5);
@@ -55,6 +56,7 @@ async fn run() -> Result<()> {
     let Parsed { settings: Flags { settings, node_rank, local }, given } =
         settings::parse(std::env::args_os())?;
     telemetry::init(settings.log_level);
+    settings.ignored.log();
     ensure!(
         node_rank.is_none()
             || settings.cluster_tls_cert.is_none()
@@ -66,6 +68,7 @@ async fn run() -> Result<()> {
         router: settings.dist_init_addr.clone().unwrap_or_default(),
         token: settings::cluster_token(),
         model_path: Some(settings.model_path.clone()),
+        tokenizer_path: settings.tokenizer_path.clone(),
         local,
         expected: shared_settings(&settings, &given)?,
     };
@@ -79,26 +82,39 @@ async fn run() -> Result<()> {
 async fn serve(settings: &Settings, own_node: Option<Node>) -> Result<()> {
     settings.check()?;
     let files = ModelFiles::locate(&settings.model_path, Need::Description).await?;
+    let files = files.with_tokenizer(settings.tokenizer_path.as_deref()).await?;
     let model = ModelConfig::read(&files)?;
+    settings.check_against(&model)?;
     let limits = Limits { vocab: model.vocab, context: model.context(settings.context_length)? };
     let listener = api::listen(&settings.host, settings.port).await?;
+    let grpc_listener = match settings.grpc_port {
+        Some(port) => Some(api::listen(&settings.host, port).await?),
+        None => None,
+    };
     let mut cluster = Cluster::start(settings, &files, &model).await?;
     let (handle, inbox) =
         EngineHandle::new(settings.max_running_requests + settings.max_queued_requests);
 
     let (router, token) = (cluster.address.clone(), cluster.token.clone());
     let ranks = async {
-        let Some(node) = own_node else {
-            tracing::info!("waiting for workers at {router}");
-            return std::future::pending().await;
-        };
+        let Some(node) = own_node else { return std::future::pending().await };
         Node { router, token, ..node }.supervise().await
     };
     let (close, closed) = oneshot::channel();
     // The tokenizer loads while the ranks do.
     let mut http = pin!(async {
-        let text = tokio::task::spawn_blocking(move || Text::load(&files, &model)).await??;
-        api::serve(listener, api::routes(handle, text, settings), closed.map(drop)).await
+        let (wanted, closed) = (settings.clone(), closed.map(drop).shared());
+        let load = move || {
+            let text = Text::load(&files, &model, &wanted)?;
+            anyhow::Ok(api::App::new(handle, text, model, wanted))
+        };
+        let app = tokio::task::spawn_blocking(load).await??;
+        let grpc = async {
+            let Some(listener) = grpc_listener else { return Ok(()) };
+            api::serve_grpc(listener, app.clone(), closed.clone()).await
+        };
+        tokio::try_join!(api::serve(listener, api::routes(app.clone()), closed.clone()), grpc)
+            .map(drop)
     });
     let (stop, mut hurry) = (telemetry::stop_signal()?, pin!(second_signal()));
     let outcome = tokio::select! {

@@ -92,7 +92,7 @@ impl Request {
     }
 }
 
-fn check_tokens(field: &str, tokens: &[Token], vocab: usize) -> Result<(), Invalid> {
+pub fn check_tokens(field: &str, tokens: &[Token], vocab: usize) -> Result<(), Invalid> {
     let largest = tokens.iter().max().map_or(0, |&token| token as usize);
     require!(
         largest < vocab,
@@ -129,7 +129,7 @@ fn check_steering(draft: &Draft, vocab: usize) -> Result<(), Invalid> {
     check_tokens("token_ids_logprob", reported, vocab)?;
     if let Some(thinking) = thinking {
         require!(!thinking.end.is_empty(), "reasoning: the model has no tokens that end it");
-        check_tokens("reasoning", &thinking.end, vocab)?;
+        check_tokens("reasoning", &[&thinking.start[..], &thinking.end].concat(), vocab)?;
     }
     Ok(())
 }
@@ -183,6 +183,8 @@ pub enum Finish {
     /// The last generated token is this stop token.
     Stop(Token),
     Length,
+    /// Someone other than its client ended it.
+    Aborted,
     /// The server could not go on with this request, for the reason given.
     Failed(String),
     /// The same, but the request is not at fault and may be sent again.

@@ -12,7 +12,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::error::{ApiError, Result};
 use super::socket::CLIENT_PATIENCE;
 
-const MAX_BODY_BYTES: usize = 16 << 20;
+pub const MAX_BODY_BYTES: usize = 16 << 20;
 const MAX_INTAKE_BYTES: usize = 512 << 20;
 
 /// A permit for each byte. They are taken as bytes arrive, so announcing a large body holds none.
@@ -57,7 +57,7 @@ impl Intake {
         Ok(body)
     }
 
-    fn room_for(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
+    pub fn room_for(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
         let room = self.0.clone().try_acquire_many_owned(bytes as u32);
         room.map_err(|_| ApiError::unavailable("too many large calls are being read"))
     }

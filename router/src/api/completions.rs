@@ -81,7 +81,7 @@ impl Route for Completions {
     }
 
     fn stream(&mut self, index: usize, delta: Delta, events: &mut Events) {
-        self.envelope.count(&delta);
+        self.envelope.count(index, &delta);
         let choice = self.samples[index].choice(index, &delta, &self.text.vocabulary);
         self.envelope.chunk(OBJECT, choice, events);
     }
@@ -93,7 +93,7 @@ impl Route for Completions {
     fn collect(mut self, outputs: Vec<Delta>) -> Response {
         let mut choices = Vec::new();
         for (index, output) in outputs.iter().enumerate() {
-            self.envelope.count(output);
+            self.envelope.count(index, output);
             choices.push(self.samples[index].choice(index, output, &self.text.vocabulary));
         }
         self.envelope.whole(OBJECT, &choices)

@@ -1,4 +1,4 @@
-//! Every error that a client sees, in OpenAI's shape.
+//! Every error that a client sees, in OpenAI's shape or as a gRPC status.
 
 use std::fmt::Display;
 
@@ -16,7 +16,7 @@ const MAX_MESSAGE_BYTES: usize = 1000;
 #[derive(Debug)]
 pub struct ApiError {
     status: StatusCode,
-    message: String,
+    pub message: String,
     field: Option<String>,
 }
 
@@ -55,6 +55,17 @@ impl IntoResponse for ApiError {
             _ => None,
         };
         (self.status, advice, Json(self.body())).into_response()
+    }
+}
+
+impl From<ApiError> for tonic::Status {
+    fn from(error: ApiError) -> Self {
+        match error.status {
+            StatusCode::UNAUTHORIZED => Self::unauthenticated(error.message),
+            StatusCode::SERVICE_UNAVAILABLE => Self::unavailable(error.message),
+            status if status.is_client_error() => Self::invalid_argument(error.message),
+            _ => Self::internal(error.message),
+        }
     }
 }
 

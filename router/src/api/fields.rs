@@ -44,6 +44,10 @@ impl<'a> Fields<'a> {
         format!("{}{name}", self.prefix)
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        matches!(self.values.get(name), Some(Some(_)))
+    }
+
     /// For the rare field whose null means something.
     pub fn is_null(&self, name: &str) -> bool {
         matches!(self.values.get(name), Some(None))
@@ -112,6 +116,10 @@ impl<'a> Field<'a> {
 
     pub fn object(&self) -> Result<Fields<'a>> {
         Ok(Fields { prefix: format!("{}.", self.path), values: self.parse()? })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.json.len()
     }
 
     pub fn is_list(&self) -> bool {

@@ -1,6 +1,8 @@
-//! `/generate`, SGLang's native route. Each event of its stream repeats all that came before.
+//! `/generate`, SGLang's native route. Each event of its stream repeats all that came before,
+//! unless `--incremental-streaming-output` is set.
 
 use std::borrow::Cow;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -16,6 +18,7 @@ use super::job::{self, Job, Prompt, Scoring};
 use super::options::{Length, Options};
 use super::output::{Delta, Ending, Matched};
 use super::reply::{Events, Route};
+use super::status::WEIGHT_VERSION;
 use super::unique_id;
 use crate::text::{PLAIN_SAMPLING, Text};
 
@@ -27,7 +30,6 @@ const UNSUPPORTED: &[Unsupported] = &[
     ("video_data", &["[]"]),
     ("audio_data", &["[]"]),
     ("lora_path", &["[]"]),
-    ("token_ids_logprob", &["[]"]),
     ("custom_logit_processor", &[]),
     ("session_params", &["{}"]),
     ("return_hidden_states", &["false"]),
@@ -40,16 +42,20 @@ pub struct Generate {
     /// Whether the reply is a list, and events have an index.
     is_batch: bool,
     text_in_logprobs: bool,
-    samples: Vec<Sample>,
+    incremental: bool,
+    pub samples: Vec<Sample>,
 }
 
-struct Sample {
-    id: String,
-    prompt_tokens: usize,
+pub struct Sample {
+    pub id: String,
+    pub prompt_tokens: usize,
+    pub completion_tokens: usize,
     /// `Some` if logprobs are wanted.
-    scoring: Option<Scoring>,
+    pub scoring: Option<Scoring>,
+    /// How many tokens `token_ids_logprob` names.
+    reported: usize,
     /// The first prompt token to report, which has no score.
-    unscored: Option<Token>,
+    pub unscored: Option<Token>,
     output: Delta,
 }
 
@@ -74,9 +80,11 @@ impl Route for Generate {
         let mut samples = Vec::new();
         for (index, prompt) in prompts.iter().enumerate() {
             let prompt = job.prompt(prompt)?;
-            let options = options.get(index).unwrap_or(&default_options);
+            let mut options = options.get(index).unwrap_or(&default_options).clone();
             let scoring = logprobs.scoring(index, &prompt)?;
-            job.add(&prompt, options, scoring.unwrap_or(NO_SCORING))?;
+            let reported = scoring.and(logprobs.reported.get(index));
+            options.steering.reported = reported.cloned().flatten().unwrap_or_default();
+            job.add(&prompt, &options, scoring.unwrap_or(NO_SCORING))?;
             let from = scoring.and_then(|scoring| scoring.prompt_from);
             for sample in 0..options.n {
                 let id = match rids.get(index) {
@@ -87,41 +95,53 @@ impl Route for Generate {
                     Some(rid) if has_own_ids => format!("{rid}_{sample}"),
                     Some(rid) => format!("{rid}_{}", samples.len()),
                 };
-                let unscored = from.and_then(|from| prompt.tokens.get(from).copied());
-                let prompt_tokens = prompt.tokens.len();
                 samples.push(Sample {
                     id,
-                    prompt_tokens,
+                    prompt_tokens: prompt.tokens.len(),
+                    completion_tokens: 0,
                     scoring,
-                    unscored,
+                    reported: options.steering.reported.len(),
+                    unscored: from.and_then(|from| prompt.tokens.get(from).copied()),
                     output: Delta::default(),
                 });
             }
         }
+        job.name(samples.iter().map(|sample| &*sample.id));
         Ok(Self {
             text: job.text.clone(),
             started,
             is_batch: source.is_batch() || samples.len() > 1,
             text_in_logprobs: fields.read_or("return_text_in_logprobs", false)?,
+            incremental: job.app.settings.incremental_streaming_output,
             samples,
         })
     }
 
     fn stream(&mut self, index: usize, delta: Delta, events: &mut Events) {
-        self.samples[index].output.extend(delta);
-        let sample = &self.samples[index];
-        let index = self.is_batch.then_some(index);
-        events.push(&Reply { index, ..self.reply(sample, &sample.output) });
+        self.samples[index].extend(delta);
+        let reply = self.reply(&self.samples[index]);
+        events.push(&Reply { index: self.is_batch.then_some(index), ..reply });
+        if self.incremental {
+            let sample = &mut self.samples[index];
+            (sample.unscored, sample.output) = (None, Delta::default());
+        }
     }
 
-    fn collect(self, outputs: Vec<Delta>) -> Response {
-        let replies = self.samples.iter().zip(&outputs);
-        let replies: Vec<_> = replies.map(|(sample, output)| self.reply(sample, output)).collect();
+    fn collect(mut self, outputs: Vec<Delta>) -> Response {
+        self.samples.iter_mut().zip(outputs).for_each(|(sample, output)| sample.extend(output));
+        let replies: Vec<_> = self.samples.iter().map(|sample| self.reply(sample)).collect();
         if self.is_batch {
             Json(replies).into_response()
         } else {
             Json(&replies[0]).into_response()
         }
+    }
+}
+
+impl Sample {
+    fn extend(&mut self, delta: Delta) {
+        self.completion_tokens += delta.generated.len();
+        self.output.extend(delta);
     }
 }
 
@@ -161,6 +181,7 @@ struct LogprobFields {
     wanted: PerPrompt<bool>,
     top: PerPrompt<usize>,
     start: PerPrompt<i64>,
+    reported: PerPrompt<Option<Vec<Token>>>,
 }
 
 impl LogprobFields {
@@ -171,6 +192,11 @@ impl LogprobFields {
             start: PerPrompt::read(fields.take("logprob_start_len"), prompts, |field| {
                 field.parse()
             })?,
+            reported: match fields.take("token_ids_logprob") {
+                // A plain list of ids is one value for all prompts.
+                Some(field) if let Ok(tokens) = field.parse() => PerPrompt(vec![Some(tokens)]),
+                field => PerPrompt::read(field, prompts, |field| field.parse())?,
+            },
         })
     }
 
@@ -219,6 +245,7 @@ struct MetaInfo<'a> {
 enum FinishReason<'a> {
     Stop { matched: &'a Matched },
     Length { length: usize },
+    Abort { message: &'static str, status_code: (), err_type: () },
 }
 
 #[derive(Serialize)]
@@ -229,33 +256,40 @@ struct Logprobs<'a> {
     input_top_logprobs: Option<Vec<Option<Vec<Entry<'a>>>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     output_top_logprobs: Option<Vec<Vec<Entry<'a>>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    input_token_ids_logprobs: Option<Vec<Option<Vec<Entry<'a>>>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    output_token_ids_logprobs: Option<Vec<Vec<Entry<'a>>>>,
 }
 
 type Entry<'a> = (Option<f32>, Token, Option<Cow<'a, str>>);
 
 impl Generate {
-    fn reply<'a>(&'a self, sample: &'a Sample, output: &'a Delta) -> Reply<'a> {
-        let completion_tokens = output.generated.len();
+    fn reply<'a>(&'a self, sample: &'a Sample) -> Reply<'a> {
+        let Sample { completion_tokens, ref output, .. } = *sample;
         let meta_info = MetaInfo {
             id: &sample.id,
             finish_reason: output.ending.as_ref().map(|ending| match ending {
                 Ending::Stop(matched) => FinishReason::Stop { matched },
                 Ending::Length => FinishReason::Length { length: completion_tokens },
+                Ending::Aborted => {
+                    FinishReason::Abort { message: "Aborted", status_code: (), err_type: () }
+                }
             }),
             prompt_tokens: sample.prompt_tokens,
             completion_tokens,
             cached_tokens: output.cached_tokens,
-            reasoning_tokens: 0,
-            weight_version: "default",
+            reasoning_tokens: output.aside.reasoning_tokens,
+            weight_version: WEIGHT_VERSION,
             num_retractions: output.retractions,
             e2e_latency: output.ending.as_ref().map(|_| self.started.elapsed().as_secs_f64()),
-            logprobs: sample.scoring.map(|scoring| self.logprobs(sample, output, scoring.top > 0)),
+            logprobs: sample.scoring.map(|scoring| self.logprobs(sample, scoring.top)),
         };
         let output_ids = output.generated.iter().map(|choice| choice.token).collect();
         Reply { text: &output.text, output_ids, meta_info, index: None }
     }
 
-    fn logprobs(&self, sample: &Sample, output: &Delta, with_top: bool) -> Logprobs<'_> {
+    fn logprobs(&self, sample: &Sample, top: usize) -> Logprobs<'_> {
         let entry = |token, logprob| {
             (
                 logprob,
@@ -264,17 +298,29 @@ impl Generate {
             )
         };
         let own = |choice: &Choice| entry(choice.token, Some(choice.logprob));
-        let top = |choice: &Choice| -> Vec<_> {
-            choice.top.iter().map(|&(token, logprob)| entry(token, Some(logprob))).collect()
+        let (unscored, Delta { scored, generated, .. }) = (sample.unscored, &sample.output);
+        // A choice lists the likeliest tokens, and then those of `token_ids_logprob`.
+        let lists = |part: Range<usize>| {
+            let list = |choice: &Choice| -> Vec<_> {
+                choice.top[part.clone()]
+                    .iter()
+                    .map(|&(token, logprob)| entry(token, Some(logprob)))
+                    .collect()
+            };
+            let input = unscored.map(|_| None).into_iter().chain(scored.iter().map(list).map(Some));
+            (input.collect(), generated.iter().map(list).collect())
         };
-        let (unscored, scored) = (sample.unscored.iter(), output.scored.iter());
-        let first = unscored.clone().map(|&token| entry(token, None));
+        let (input_top_logprobs, output_top_logprobs) = (top > 0).then(|| lists(0..top)).unzip();
+        let (input_token_ids_logprobs, output_token_ids_logprobs) =
+            (sample.reported > 0).then(|| lists(top..top + sample.reported)).unzip();
+        let first = unscored.map(|token| entry(token, None)).into_iter();
         Logprobs {
-            input_token_logprobs: first.chain(scored.clone().map(own)).collect(),
-            output_token_logprobs: output.generated.iter().map(own).collect(),
-            input_top_logprobs: with_top
-                .then(|| unscored.map(|_| None).chain(scored.map(top).map(Some)).collect()),
-            output_top_logprobs: with_top.then(|| output.generated.iter().map(top).collect()),
+            input_token_logprobs: first.chain(scored.iter().map(own)).collect(),
+            output_token_logprobs: generated.iter().map(own).collect(),
+            input_top_logprobs,
+            output_top_logprobs,
+            input_token_ids_logprobs,
+            output_token_ids_logprobs,
         }
     }
 }

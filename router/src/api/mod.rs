@@ -1,71 +1,76 @@
-//! The HTTP routes. They know the engine only through its handle.
+//! The HTTP routes and the gRPC service. They know the engine only through its handle.
 //!
 //! A call comes in by a `socket`, passes `access`, and has its `body` read. Its `fields` are read by
 //! its route (`generate`, `completions` or `chat`) into a `job` of checked requests. Each request's
-//! tokens become text in `output`, and `reply` sends that in the route's shape.
+//! tokens become text in `output`, and `reply` sends that in the route's shape. `grpc` joins
+//! that way at `generate`. The other routes are in `status`, `control` and `tokens`.
 
 mod access;
 mod body;
 mod chat;
 mod completions;
+mod control;
 mod error;
 mod fields;
 mod generate;
+mod grpc;
 mod job;
+mod journal;
+mod messages;
 mod openai;
 mod options;
 mod output;
 mod reply;
 mod socket;
+mod status;
+mod structure;
+mod tokens;
+mod tools;
 
 use std::num::NonZero;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use axum::extract::{Request, State};
 use axum::http::{Method, StatusCode, Uri};
 use axum::response::Response;
 use axum::routing::{get, post};
-use axum::{Json, Router, middleware};
+use axum::{Router, middleware};
+use lockstep_common::model::ModelConfig;
+use lockstep_common::sampling::derive_seed;
 use lockstep_common::settings::Settings;
-use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
 use self::body::Intake;
 use self::error::{ApiError, Result};
 use self::fields::Fields;
-use self::job::{Job, Trimming};
+pub use self::grpc::serve as serve_grpc;
+use self::job::Job;
 use self::reply::Route;
 pub use self::socket::{listen, serve};
-use crate::handle::{self, EngineHandle};
+use crate::handle::{Command, EngineHandle, Figures, SHUTTING_DOWN};
 use crate::request::Limits;
 use crate::text::Text;
 
-struct App {
+/// How often a route that waits for the engine to change asks it again.
+const POLL_EVERY: Duration = Duration::from_millis(20);
+
+/// What all calls share, over HTTP and gRPC.
+pub struct App {
     engine: EngineHandle,
     text: Arc<Text>,
-    served_model: String,
+    model: ModelConfig,
+    settings: Settings,
     created: i64,
-    trimming: Trimming,
+    /// The prompts so far that brought no seed.
+    unseeded: AtomicU64,
     intake: Intake,
     /// A permit for each thread that may do blocking work.
     pool: Arc<Semaphore>,
 }
 
-pub fn routes(engine: EngineHandle, text: Text, settings: &Settings) -> Router {
-    let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
-    let app = App {
-        engine,
-        text: Arc::new(text),
-        served_model: settings.served_model_name.as_ref().unwrap_or(&settings.model_path).clone(),
-        created: jiff::Timestamp::now().as_second(),
-        trimming: Trimming {
-            to_context: settings.allow_auto_truncate,
-            max_output: settings.max_output_tokens.unwrap_or(usize::MAX),
-        },
-        intake: Intake::new(),
-        // At least two, so that one huge prompt does not hold up every other.
-        pool: Arc::new(Semaphore::new(cores.clamp(2, 16))),
-    };
+pub fn routes(app: Arc<App>) -> Router {
     let refuse = |status| {
         move |method: Method, uri: Uri| async move {
             ApiError::new(status, format_args!("there is no route for {method} {}", uri.path()))
@@ -75,16 +80,68 @@ pub fn routes(engine: EngineHandle, text: Text, settings: &Settings) -> Router {
         .route("/generate", post(answer::<generate::Generate>))
         .route("/v1/completions", post(answer::<completions::Completions>))
         .route("/v1/chat/completions", post(answer::<chat::Chat>))
-        .route("/v1/models", get(models))
-        .route("/health", get(health))
+        .route("/tokenize", post(tokens::tokenize))
+        .route("/v1/tokenize", post(tokens::tokenize))
+        .route("/detokenize", post(tokens::detokenize))
+        .route("/v1/detokenize", post(tokens::detokenize))
+        .route("/abort_request", post(control::abort_request))
+        .route("/flush_cache", get(control::flush_cache).post(control::flush_cache))
+        .route("/start_profile", get(control::profile).post(control::profile))
+        .route("/stop_profile", get(control::profile).post(control::profile))
+        .route("/v1/models", get(status::models))
+        .route("/model_info", get(status::model_info))
+        .route("/get_model_info", get(status::model_info))
+        .route("/server_info", get(status::server_info))
+        .route("/get_server_info", get(status::server_info))
+        .route("/health", get(status::health))
+        .route("/ready", get(status::health))
+        .route("/health_generate", get(status::health_generate))
         .route("/live", get(async || ()))
         .fallback(refuse(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
-        .layer(middleware::from_fn_with_state(Arc::new(settings.api_key.clone()), access::guard))
-        .with_state(Arc::new(app))
+        .layer(middleware::from_fn_with_state(app.clone(), access::guard))
+        .with_state(app)
 }
 
 impl App {
+    pub fn new(
+        engine: EngineHandle,
+        text: Text,
+        model: ModelConfig,
+        settings: Settings,
+    ) -> Arc<Self> {
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        Arc::new(Self {
+            engine,
+            text: Arc::new(text),
+            model,
+            settings,
+            created: jiff::Timestamp::now().as_second(),
+            unseeded: AtomicU64::new(0),
+            intake: Intake::new(),
+            // At least two, so that one huge prompt does not hold up every other.
+            pool: Arc::new(Semaphore::new(cores.clamp(2, 16))),
+        })
+    }
+
+    async fn figures(&self) -> Result<Figures> {
+        self.engine.ask(Command::Inspect).await.ok_or_else(|| ApiError::unavailable(SHUTTING_DOWN))
+    }
+
+    fn next_seed(&self) -> u64 {
+        let Some(seed) = self.settings.random_seed else { return rand::random() };
+        derive_seed(seed as u64, self.unseeded.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// Lets `read` fill a new job, where it may block.
+    async fn prepare<T: Send + 'static>(
+        self: &Arc<Self>,
+        read: impl FnOnce(&mut Job) -> Result<T> + Send + 'static,
+    ) -> Result<(T, Job)> {
+        let mut job = Job::new(self.clone(), self.limits()?);
+        self.blocking(move || Ok((read(&mut job)?, job))).await
+    }
+
     fn limits(&self) -> Result<Limits> {
         self.engine.state().limits().map_err(ApiError::unavailable)
     }
@@ -108,43 +165,19 @@ impl App {
 /// the call's requests.
 async fn answer<R: Route>(State(app): State<Arc<App>>, call: Request) -> Result<Response> {
     let body = app.intake.read(call).await?;
-    let mut job = Job::new(app.text.clone(), app.limits()?, app.trimming);
-    let served_model = app.served_model.clone();
-    let read = app.blocking(move || {
+    let served_model = app.settings.served_model().to_owned();
+    let prepared = app.prepare(move |job| {
         let mut fields = Fields::parse(&body)?;
-        let streamed = fields.read_or("stream", false)?;
-        Ok((streamed, R::read(fields, &mut job, &served_model)?, job))
+        Ok((fields.read_or("stream", false)?, R::read(fields, job, &served_model)?))
     });
-    let (streamed, route, job) = read.await?;
+    let ((streamed, route), job) = prepared.await?;
     let samples = job.samples();
-    let deltas = job.start(&app.engine)?;
+    let deltas = job.start()?;
     if streamed {
         return reply::stream(route, deltas).await;
     }
     let outputs = reply::gather(deltas, samples).await?;
     app.blocking(move || Ok(route.collect(outputs))).await
-}
-
-async fn health(State(app): State<Arc<App>>) -> Result<()> {
-    match app.engine.state() {
-        handle::State::Serving(_) => Ok(()),
-        handle::State::Recovering(_) => Err(ApiError::unavailable("lost ranks are being replaced")),
-        handle::State::Unavailable(cause) => Err(ApiError::unavailable(cause)),
-    }
-}
-
-/// Benchmarks poll this to learn that the server is up, so it too waits for the model.
-async fn models(State(app): State<Arc<App>>) -> Result<Json<Value>> {
-    let model = json!({
-        "id": app.served_model,
-        "object": "model",
-        "created": app.created,
-        "owned_by": "lockstep",
-        "root": app.served_model,
-        "parent": null,
-        "max_model_len": app.limits()?.context,
-    });
-    Ok(Json(json!({"object": "list", "data": [model]})))
 }
 
 fn unique_id() -> String {

@@ -1,5 +1,6 @@
 //! The fields that every route shares: how to sample, when to stop, and how to decode.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use lockstep_common::ids::Token;
@@ -9,23 +10,15 @@ use lockstep_common::steering::Steering;
 use super::error::Result;
 use super::fields::{Field, Fields, Unsupported};
 use super::output::Decoding;
+use super::structure::Structure;
+use crate::text::Layout;
 
 const MAX_N: usize = 128;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_STOP_TOKENS: usize = 1024;
 
-const UNSUPPORTED: &[Unsupported] = &[
-    ("logit_bias", &["{}"]),
-    ("min_tokens", &["0"]),
-    ("min_new_tokens", &["0"]),
-    ("stop_regex", &["[]"]),
-    ("json_schema", &[]),
-    ("regex", &[]),
-    ("ebnf", &[]),
-    ("structural_tag", &[]),
-    ("custom_params", &["{}"]),
-];
+const UNSUPPORTED: &[Unsupported] = &[("custom_params", &["{}"])];
 
 #[derive(Clone)]
 pub struct Options {
@@ -34,9 +27,14 @@ pub struct Options {
     /// Its own seed is unused: each sample gets one that is derived from `seed`.
     pub sampling: Sampling,
     pub seed: Option<u64>,
+    /// Its grammar and thinking come from `structure`, once the prompt is known.
     pub steering: Steering,
+    pub structure: Structure,
+    /// The field that the steering's `min_new_tokens` came from.
+    pub min_field: String,
     pub length: Length,
     pub stop_tokens: Vec<Token>,
+    pub stop_patterns: Arc<[String]>,
     pub ignore_eos: bool,
     pub decoding: Decoding,
 }
@@ -77,19 +75,30 @@ impl Options {
         };
         // Wide enough for both signed and unsigned seeds, of which the low 64 bits count.
         let seed = fields.read::<i128>("seed")?.or(fields.read("sampling_seed")?);
+        let min_field = if fields.has("min_tokens") { "min_tokens" } else { "min_new_tokens" };
+        let steering = Steering {
+            bias: fields.read_or("logit_bias", BTreeMap::new())?.into_iter().collect(),
+            min_new_tokens: fields.read_or(min_field, 0)?,
+            ..Steering::default()
+        };
         Ok(Self {
             n: fields.take("n").map_or(Ok(1), samples)?,
             sampling,
             seed: seed.map(|seed| seed as u64),
-            steering: Steering::default(),
+            steering,
+            min_field: fields.path(min_field),
+            structure: Structure::read(fields)?,
             length,
             stop_tokens: fields.take("stop_token_ids").map_or(Ok(Vec::new()), stop_tokens)?,
+            stop_patterns: fields.take("stop_regex").map_or(Ok(Arc::default()), stops)?,
             ignore_eos: fields.read_or("ignore_eos", false)?,
             decoding: Decoding {
                 stops: fields.take("stop").map_or(Ok(Arc::default()), stops)?,
                 keep_stop: fields.read_or("no_stop_trim", false)?,
                 skip_special_tokens: fields.read_or("skip_special_tokens", true)?,
                 stands_alone: false,
+                interval: fields.read("stream_interval")?,
+                layout: Layout::default(),
             },
         })
     }

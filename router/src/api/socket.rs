@@ -29,13 +29,17 @@ pub async fn serve(
     close: impl Future<Output = ()> + Send + 'static,
 ) -> Result<()> {
     tracing::info!("listening on http://{}", listener.local_addr()?);
-    // This fails only for a connection that has already ended.
-    let listener = listener.tap_io(|connection| _ = tune(connection));
+    let listener = listener.tap_io(|connection| tune(connection));
     Ok(axum::serve(listener, routes).with_graceful_shutdown(close).await?)
 }
 
+pub fn tune(connection: &TcpStream) {
+    // This fails only for a connection that has already ended.
+    let _ = set_options(connection);
+}
+
 /// The kernel ends a connection whose client has vanished or stopped reading, as if it had left.
-fn tune(connection: &TcpStream) -> io::Result<()> {
+fn set_options(connection: &TcpStream) -> io::Result<()> {
     let socket = SockRef::from(connection);
     let probe_every = CLIENT_PATIENCE / 4;
     socket.set_tcp_keepalive(

@@ -132,6 +132,23 @@ impl Scheduler {
         self.suspects.remove(&id);
     }
 
+    /// Ends requests whose clients are still there to be told.
+    pub fn abort(&mut self, ids: &BTreeSet<RequestId>) -> Updates {
+        for lane in &mut self.lanes {
+            ids.iter().for_each(|&id| _ = lane.requeue(id));
+        }
+        self.fail_waiting(&Finish::Aborted, |id, _| ids.contains(&id))
+    }
+
+    /// Forgets every cached prefix, unless there are requests. Returns whether it did.
+    pub fn flush(&mut self) -> bool {
+        let is_idle = self.lanes.iter().all(|lane| lane.load == 0);
+        if is_idle {
+            self.lanes.iter_mut().for_each(|lane| lane.pool.forget());
+        }
+        is_idle
+    }
+
     /// Takes in the result of the oldest step in flight.
     pub fn confirm(&mut self, result: StepResult) -> Updates {
         self.in_flight.pop_front();

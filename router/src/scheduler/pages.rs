@@ -115,6 +115,13 @@ impl PagePool {
         table.pages.into_iter().rev().for_each(|page| self.let_go(page));
     }
 
+    /// Frees the cached pages that no sequence holds.
+    pub fn forget(&mut self) {
+        while let Some(page) = self.evict() {
+            self.free.push(page);
+        }
+    }
+
     fn page(&mut self, id: PageId) -> &mut Page {
         &mut self.pages[id.0 as usize]
     }

@@ -11,6 +11,8 @@ use lockstep_common::files::ModelFiles;
 use lockstep_common::ids::Token;
 use tokenizers::{DecodeOptions, EncodeOptions, Tokenizer};
 
+use super::Detokenizer;
+
 pub struct Vocabulary {
     tokenizer: Tokenizer,
     pieces: Box<[OnceLock<Piece>]>,
@@ -52,8 +54,24 @@ impl Vocabulary {
         Ok(tokens.into_iter().map(Token::from).collect())
     }
 
+    /// The text that `tokens` would be as an output of their own.
+    pub fn decode(&self, tokens: &[Token], skip_special_tokens: bool) -> String {
+        let (mut detokenizer, mut text) = (Detokenizer::new(true), String::new());
+        let pieces = tokens.iter().map(|&token| self.piece(token));
+        for piece in pieces.filter(|piece| !(piece.special && skip_special_tokens)) {
+            detokenizer.push(piece, &mut text);
+        }
+        detokenizer.finish(&mut text);
+        text
+    }
+
     pub fn token(&self, spelling: &str) -> Option<Token> {
         self.tokenizer.token_to_id(spelling)
+    }
+
+    /// Whether the model has this token.
+    pub fn has(&self, token: Token) -> bool {
+        (token as usize) < self.pieces.len()
     }
 
     /// `token` is inside the model's vocabulary.

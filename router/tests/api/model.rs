@@ -3,14 +3,19 @@
 use lockstep_common::files::ModelFiles;
 use lockstep_common::ids::Token;
 use lockstep_common::model::ModelConfig;
+use lockstep_common::settings::Settings;
 use lockstep_router::text::Text;
 use serde_json::{Value, json};
 use tempfile::TempDir;
+
+use crate::server::settings;
 
 pub const BOS: Token = 256;
 pub const EOS: Token = 257;
 /// The first of the tokens that are longer than a byte.
 pub const WORD: Token = 258;
+/// The first id that the byte-level tokenizer has free.
+pub const MARKER: Token = 261;
 /// More than the tokenizers have.
 pub const VOCAB: usize = 270;
 
@@ -71,14 +76,34 @@ impl Model {
             .file("tokenizer_config.json", named)
     }
 
+    /// Adds special tokens, from the id [`MARKER`] on.
+    pub fn with_markers(self, markers: &[&str]) -> Self {
+        let source = std::fs::read_to_string(self.0.path().join("tokenizer.json")).unwrap();
+        let mut tokenizer: Value = source.parse().unwrap();
+        for (id, marker) in (MARKER..).zip(markers) {
+            let mut token = tokenizer["added_tokens"][0].clone();
+            (token["id"], token["content"]) = (json!(id), json!(marker));
+            tokenizer["added_tokens"].as_array_mut().unwrap().push(token);
+        }
+        self.file("tokenizer.json", tokenizer)
+    }
+
     pub fn file(self, name: &str, content: impl ToString) -> Self {
         std::fs::write(self.0.path().join(name), content.to_string()).unwrap();
         self
     }
 
+    pub fn config(&self) -> anyhow::Result<ModelConfig> {
+        ModelConfig::read(&ModelFiles::at(self.0.path()))
+    }
+
     pub fn load(&self) -> anyhow::Result<Text> {
+        self.load_with(&settings(""))
+    }
+
+    pub fn load_with(&self, settings: &Settings) -> anyhow::Result<Text> {
         let files = ModelFiles::at(self.0.path());
-        Text::load(&files, &ModelConfig::read(&files)?)
+        Text::load(&files, &ModelConfig::read(&files)?, settings)
     }
 
     /// The library's own decoding of a whole sequence.

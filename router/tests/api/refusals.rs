@@ -7,7 +7,7 @@ use crate::openai::{CHAT, COMPLETIONS, chat};
 use crate::server::{CONTEXT, Server, with};
 
 /// Checks that each change to `base` is a 400 that names its field and never reaches the engine.
-fn assert_refused(server: &Server, path: &str, base: Value, cases: &[(&str, Value)]) {
+pub fn assert_refused(server: &Server, path: &str, base: Value, cases: &[(&str, Value)]) {
     for (field, change) in cases {
         let (status, reply) = server.post(path, with(base.clone(), change.clone())).reply();
         assert_eq!((status, &reply["error"]["param"]), (400, &json!(field)), "{reply}");
@@ -45,8 +45,11 @@ fn bad_completions_are_refused_by_field() {
         ("stream_options.include_usage", json!({"stream_options": {"include_usage": 1}})),
         ("suffix", json!({"suffix": "end"})),
         ("best_of", json!({"best_of": 2})),
-        ("logit_bias", json!({"logit_bias": {"1": 5}})),
-        ("min_tokens", json!({"min_tokens": 1})),
+        ("logit_bias", json!({"logit_bias": {"one": 5}})),
+        ("logit_bias", json!({"logit_bias": {"1": 101}})),
+        ("min_tokens", json!({"min_tokens": 17})),
+        ("stop_regex", json!({"stop_regex": "(a"})),
+        ("stop_regex", json!({"stop_regex": "a{1000}{1000}"})),
     ];
     assert_refused(&Server::new(), COMPLETIONS, json!({"prompt": "a"}), &cases);
 }
@@ -65,9 +68,9 @@ fn bad_chats_are_refused_by_field() {
         ("max_completion_tokens", json!({"max_completion_tokens": u64::MAX})),
         ("top_logprobs", json!({"top_logprobs": 1})),
         ("chat_template_kwargs", json!({"chat_template_kwargs": {"deep": deep}})),
-        ("tools", json!({"tools": [{"type": "function"}]})),
+        ("tools[0].function", json!({"tools": [{"type": "function"}]})),
         ("tool_choice", json!({"tool_choice": "required"})),
-        ("response_format", json!({"response_format": {"type": "json_object"}})),
+        ("response_format.type", json!({"response_format": {"type": "yaml"}})),
     ];
     assert_refused(&Server::new(), CHAT, chat(json!({})), &cases);
     let untemplated = Server::of(&Model::byte_level().file("tokenizer_config.json", "{}"));
@@ -84,7 +87,7 @@ fn bad_native_calls_are_refused_by_field() {
         ("sampling_params", params(json!([]))),
         ("sampling_params.max_tokens", params(json!({"max_tokens": 5}))),
         ("sampling_params.max_new_tokens", params(json!({"max_new_tokens": CONTEXT}))),
-        ("sampling_params.regex", params(json!({"regex": "a+"}))),
+        ("sampling_params.regex", params(json!({"regex": "a("}))),
         ("logprob_start_len", json!({"return_logprob": true, "logprob_start_len": 3})),
         ("top_logprobs_num", json!({"return_logprob": true, "top_logprobs_num": 33})),
         ("rid", json!({"rid": "r".repeat(1025)})),
@@ -104,7 +107,7 @@ fn a_token_that_only_the_tokenizer_has_is_refused() {
 fn neutral_values_of_unsupported_fields_are_accepted() {
     let neutral = json!({
         "tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "logit_bias": {},
-        "min_tokens": 0.0, "lora_path": null, "user": "anyone",
+        "min_tokens": 0, "lora_path": null, "user": "anyone",
     });
     let (_, reply) = Server::new().exchange(CHAT, chat(neutral), &[97]);
     assert_eq!(reply["choices"][0]["message"]["content"], "a");

@@ -10,7 +10,7 @@ use lockstep_common::ids::Token;
 use lockstep_common::sampling::Choice;
 use lockstep_common::settings::Settings;
 use lockstep_router::api;
-use lockstep_router::handle::{Client, Command, EngineHandle, Inbox, RequestId, State};
+use lockstep_router::handle::{Client, Command, EngineHandle, Figures, Inbox, RequestId, State};
 use lockstep_router::request::{Finish, Limits, Request, Update};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
@@ -25,8 +25,9 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Server {
     pub inbox: Inbox,
-    runtime: Runtime,
+    pub runtime: Runtime,
     address: SocketAddr,
+    pub grpc_address: SocketAddr,
     agent: Agent,
 }
 
@@ -34,11 +35,17 @@ pub struct Server {
 pub struct Running {
     pub id: RequestId,
     pub request: Request,
-    client: Client,
+    pub client: Client,
 }
 
 /// A call that is waiting for its reply.
 pub struct Call(JoinHandle<Response<Body>>);
+
+pub fn settings(flags: &str) -> Settings {
+    let words = ["router", "--model-path", "tiny"].into_iter().chain(flags.split_whitespace());
+    let flags = Settings::augment_args(clap::Command::new("router")).get_matches_from(words);
+    Settings::from_arg_matches(&flags).unwrap()
+}
 
 impl Server {
     pub fn new() -> Self {
@@ -54,20 +61,30 @@ impl Server {
     }
 
     fn start(model: &Model, flags: &str) -> Self {
-        let words = ["router", "--model-path", "tiny"].into_iter().chain(flags.split_whitespace());
-        let flags = Settings::augment_args(clap::Command::new("router")).get_matches_from(words);
-        let settings = Settings::from_arg_matches(&flags).unwrap();
+        let settings = settings(flags);
         let (engine, inbox) =
             EngineHandle::new(settings.max_running_requests + settings.max_queued_requests);
         inbox.state.send_replace(State::Serving(Limits { vocab: VOCAB, context: CONTEXT }));
-        let routes = api::routes(engine, model.load().unwrap(), &settings);
+        let text = model.load_with(&settings).unwrap();
+        let app = api::App::new(engine, text, model.config().unwrap(), settings);
 
         let runtime = Runtime::new().unwrap();
-        let listener = runtime.block_on(api::listen("127.0.0.1", 0)).unwrap();
-        let address = listener.local_addr().unwrap();
-        runtime.spawn(api::serve(listener, routes, std::future::pending()));
+        let [(address, listener), (grpc_address, grpc)] = [(); 2].map(|()| {
+            let listener = runtime.block_on(api::listen("127.0.0.1", 0)).unwrap();
+            (listener.local_addr().unwrap(), listener)
+        });
+        runtime.spawn(api::serve_grpc(grpc, app.clone(), std::future::pending()));
+        runtime.spawn(api::serve(listener, api::routes(app), std::future::pending()));
         let agent = Agent::config_builder().proxy(None).http_status_as_error(false);
-        Self { inbox, runtime, address, agent: agent.timeout_global(Some(PATIENCE)).build().into() }
+        let agent = agent.timeout_global(Some(PATIENCE)).build().into();
+        Self { inbox, runtime, address, grpc_address, agent }
+    }
+
+    /// With a context that holds tools and their calls.
+    pub fn roomy(model: &Model, flags: &str) -> Self {
+        let server = Self::start(model, flags);
+        server.inbox.state.send_replace(State::Serving(Limits { vocab: VOCAB, context: 4096 }));
+        server
     }
 
     pub fn get(&self, path: &str) -> Call {
@@ -106,7 +123,18 @@ impl Server {
         socket
     }
 
-    fn command(&mut self) -> Command {
+    pub fn wait<T>(&self, work: impl Future<Output = T>) -> T {
+        let work = async { tokio::time::timeout(PATIENCE, work).await };
+        self.runtime.block_on(work).expect("it never ended")
+    }
+
+    /// Answers the next command, which asks for the engine's figures.
+    pub fn show(&mut self, figures: Figures) {
+        let Command::Inspect(answer) = self.command() else { panic!("expected an inspection") };
+        answer.send(figures).unwrap();
+    }
+
+    pub fn command(&mut self) -> Command {
         let command = async { tokio::time::timeout(PATIENCE, self.inbox.commands.recv()).await };
         self.runtime.block_on(command).expect("no command came").unwrap()
     }
@@ -115,7 +143,7 @@ impl Server {
     pub fn submitted(&mut self) -> Running {
         loop {
             if let Command::Submit { id, request, client } = self.command() {
-                return Running { id, request, client };
+                return Running { id, request: *request, client };
             }
         }
     }
@@ -137,7 +165,9 @@ impl Server {
 impl Running {
     /// Token 97 has the logprob -97, and its alternatives are 97, 98 and so on.
     fn choice(&self, token: Token) -> Choice {
-        let top = (token..).take(self.request.top_logprobs).map(|token| (token, -(token as f32)));
+        let reported = self.request.steering.reported.iter().copied();
+        let top = (token..).take(self.request.top_logprobs).chain(reported);
+        let top = top.map(|token| (token, -(token as f32)));
         Choice { token, logprob: -(token as f32), top: top.collect() }
     }
 
