@@ -76,6 +76,39 @@ fn on_three_ranks() {
 }
 
 #[test]
+fn with_an_fp8_cache() {
+    for (name, cache) in [("deepseek-v3-fp8", "fp8_e4m3"), ("qwen3-moe", "fp8_e5m2")] {
+        let model = Fixture::named(name).write();
+        assert_deterministic(model.path().as_os_str(), &format!("--kv-cache-dtype {cache}"), &[19]);
+    }
+}
+
+#[test]
+fn with_experts_on_three_ranks() {
+    let model = Fixture::named("deepseek-v3-fp8").write();
+    assert_deterministic(model.path().as_os_str(), "--tp 3 --ep-size 3", &[19]);
+}
+
+/// Threads divide a lone decode's keys among them, but a prefill's queries.
+#[test]
+fn in_a_long_context() {
+    let model = Fixture::named("deepseek-v3-fp8").write();
+    let opening = prompt("long", 1270);
+    for cache in ["auto", "fp8_e4m3"] {
+        let server =
+            Launch::on_cpu(model.path()).serve(&format!("--threads 2 --kv-cache-dtype {cache}"));
+        let decoded = server.generate(&greedy(&opening, 20));
+        let prefilled =
+            server.generate(&scoring(greedy(&[&*opening, &decoded.output_ids].concat(), 0)));
+        assert_eq!(
+            prefilled.meta_info.logprobs.input_token_logprobs[opening.len()..],
+            decoded.meta_info.logprobs.output_token_logprobs,
+            "{cache}"
+        );
+    }
+}
+
+#[test]
 fn with_a_real_model() {
     assert_deterministic(Chats::smollm2().model.as_ref(), "", &[19]);
 }

@@ -2,8 +2,11 @@
 
 use std::path::Path;
 
+use lockstep_tests::client::{greedy, scoring};
 use lockstep_tests::cluster::{Cluster, Launch};
 use lockstep_tests::fixture::Fixture;
+use lockstep_tests::reference::differences;
+use lockstep_tests::weights::prompt;
 use safetensors::Dtype;
 
 fn assert_all_agree(serve: impl Fn(&Path) -> Cluster) {
@@ -33,6 +36,44 @@ fn more_ranks_than_kv_heads() {
     assert_all_agree(|model| Launch::new(model).serve_nodes(2, "--tp 4"));
 }
 
+fn assert_mixtures_agree(serve: impl Fn(&Path) -> Cluster) {
+    for fixture in Fixture::mixtures() {
+        fixture.assert_parity(&serve(fixture.write().path()));
+    }
+}
+
+#[test]
+fn expert_parallelism() {
+    assert_mixtures_agree(|model| Launch::new(model).serve("--tp 2 --ep-size 2"));
+}
+
+#[test]
+fn attention_groups() {
+    let flags = "--tp 2 --enable-dp-attention --dp-size 2";
+    assert_mixtures_agree(|model| Launch::new(model).serve(flags));
+}
+
+#[test]
+fn attention_groups_of_two_ranks_with_expert_parallelism() {
+    let flags = "--tp 4 --enable-dp-attention --dp-size 2 --ep-size 2";
+    assert_mixtures_agree(|model| Launch::new(model).serve_nodes(2, flags));
+}
+
+#[test]
+fn an_fp8_cache() {
+    for (name, cache) in [
+        ("qwen3-moe", "fp8_e4m3"),
+        ("qwen3-moe", "fp8_e5m2"),
+        ("deepseek-v3", "fp8_e5m2"),
+        ("deepseek-v3-fp8", "fp8_e4m3"),
+    ] {
+        println!("{name} with {cache}");
+        let (fixture, flags) = (Fixture::named(name), format!("--kv-cache-dtype {cache}"));
+        let tolerance = fixture.tolerance(Dtype::BF16, Some(cache));
+        fixture.assert_parity_within(tolerance, &Launch::new(fixture.write().path()).serve(&flags));
+    }
+}
+
 #[test]
 fn small_steps_without_graphs() {
     let flags = "--chunked-prefill-size 37 --disable-cuda-graph";
@@ -60,6 +101,29 @@ mod cpu {
     #[test]
     fn more_ranks_than_heads() {
         assert_all_agree(|model| Launch::on_cpu(model).serve("--tp 8"));
+    }
+
+    /// Dense models too, and groups that get no request at times.
+    #[test]
+    fn three_attention_groups() {
+        let flags = "--tp 3 --enable-dp-attention --dp-size 3";
+        assert_all_agree(|model| Launch::on_cpu(model).serve(flags));
+    }
+
+    #[test]
+    fn sixteen_ranks_with_deepseeks_counts_of_heads_and_experts() {
+        let fixture = Fixture::named(Fixture::WIDE);
+        let (model, request) = (fixture.write(), scoring(greedy(&prompt("wide", 60), 1)));
+        let scores = |nodes, flags| {
+            let server = Launch::on_cpu(model.path()).serve_nodes(nodes, flags);
+            fixture.assert_parity(&server);
+            server.generate(&request).meta_info.logprobs.input_token_logprobs.split_off(1)
+        };
+        let alone: Vec<_> = scores(1, "--tp 1").iter().filter_map(|entry| entry.0).collect();
+        for flags in ["--tp 16", "--tp 16 --enable-dp-attention --dp-size 4 --ep-size 16"] {
+            let errors = differences(&scores(2, flags), &alone);
+            fixture.tolerance(Dtype::BF16, None).assert_covers(flags, &errors);
+        }
     }
 
     /// The other tests run the best kernels that this machine has.

@@ -1,8 +1,8 @@
 //! The small models of fixtures/models, written out as checkpoints. It knows no architecture.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
+use crate::cluster::on_gpu;
 use crate::reference::{Continuation, ScoredText, Tolerance};
 use crate::weights::Tensor;
 
@@ -21,27 +22,46 @@ pub struct Fixture {
     pub config: Value,
     shards: usize,
     pub tensors: Vec<Tensor>,
-    /// By the type that the model runs in.
-    pub(crate) tolerances: BTreeMap<Dtype, Tolerance>,
+    /// By the rounding that the server does, as fixtures/make.py names it.
+    tolerances: BTreeMap<String, Tolerance>,
     pub(crate) scored: Vec<ScoredText>,
     pub(crate) continued: Vec<Continuation>,
 }
 
 impl Fixture {
+    /// Has DeepSeek-V3's counts of heads and experts, which makes it too large for every test.
+    pub const WIDE: &str = "deepseek-v3-wide";
+
     pub fn named(name: &str) -> Self {
         let config = read(&format!("models/{name}/config.json"));
-        Self { config, ..read(&format!("models/{name}/reference.json")) }
+        let listed: Self = read(&format!("models/{name}/reference.json"));
+        let tensors = listed.tensors.into_iter().flat_map(Tensor::one_by_one).collect();
+        Self { config, tensors, ..listed }
     }
 
-    /// Every fixture in turn. A failing test's output ends with the name of the one that failed.
+    /// Every small fixture in turn. A failing test's output ends with the name of the one at fault.
     pub fn all() -> impl Iterator<Item = Self> {
         let folders = fs::read_dir(path("models")).unwrap();
         let mut names: Vec<_> = folders.map(|folder| folder.unwrap().file_name()).collect();
         names.sort();
-        names.into_iter().map(|name| {
+        names.into_iter().filter(|name| name != Self::WIDE).map(|name| {
             println!("{}", name.display());
             Self::named(name.to_str().unwrap())
         })
+    }
+
+    /// The fixtures that are mixtures of experts.
+    pub fn mixtures() -> impl Iterator<Item = Self> {
+        Self::all().filter(|fixture| fixture.config.get("num_experts_per_tok").is_some())
+    }
+
+    /// For a server that runs in `dtype`, with this `--kv-cache-dtype` if any.
+    pub fn tolerance(&self, dtype: Dtype, cache: Option<&str>) -> Tolerance {
+        // A GPU multiplies FP8 weights by FP8 activations, and a CPU by 16-bit ones.
+        let fp8 = on_gpu() && self.config.get("quantization_config").is_some();
+        let dtype = dtype.to_string();
+        let rounding = [Some(&*dtype), fp8.then_some("FP8 activations"), cache];
+        self.tolerances[&rounding.into_iter().flatten().collect::<Vec<_>>().join(", ")]
     }
 
     /// A folder with everything but the weights.
@@ -83,9 +103,10 @@ fn write_tensors(path: &Path, tensors: &[Tensor]) {
     safetensors::serialize_to_file(views, Some(metadata), path).unwrap();
 }
 
-fn path(name: &str) -> PathBuf {
+/// A file or folder, from tests/fixtures.
+pub fn path(name: &str) -> PathBuf {
     // A prebuilt test may run in a checkout somewhere else.
-    let folder = std::env::var("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into());
+    let folder = env::var("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into());
     Path::new(&folder).join("fixtures").join(name)
 }
 

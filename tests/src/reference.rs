@@ -7,17 +7,23 @@ use serde_json::Value;
 use crate::client::{Client, Generation, Scored, greedy, scoring};
 use crate::fixture::{self, Fixture};
 
-/// Bounds on errors in logprobs: small multiples of transformers' own when it runs in 16 bits.
+/// Bounds on errors in logprobs: small multiples of transformers' own when it rounds as much.
 #[derive(Clone, Copy, Debug, Deserialize)]
 pub struct Tolerance {
     mean: f64,
     worst: f64,
+    /// The share of the errors that neither bound counts, since experts flip on near ties.
+    #[serde(default)]
+    outliers: f64,
 }
 
 impl Tolerance {
     pub fn assert_covers(self, what: &str, errors: &[f64]) {
-        let mean = errors.iter().map(|error| error.abs()).sum::<f64>() / errors.len() as f64;
-        let worst = errors.iter().map(|error| error.abs()).fold(0.0, f64::max);
+        let mut sizes: Vec<_> = errors.iter().map(|error| error.abs()).collect();
+        sizes.sort_by(f64::total_cmp);
+        sizes.truncate(errors.len() - (self.outliers * errors.len() as f64).ceil() as usize);
+        let (mean, worst) =
+            (sizes.iter().sum::<f64>() / sizes.len() as f64, sizes[sizes.len() - 1]);
         println!("{what}: off by {mean:.5} on average and {worst:.5} at worst; {self:?}");
         assert!(mean <= self.mean && worst <= self.worst, "{what} differs from transformers");
     }
@@ -61,9 +67,12 @@ impl Continuation {
 
             let (best, best_logprob) = expected[0];
             if chosen.1 != best {
-                let ties = expected.iter().filter(|entry| best_logprob - entry.1 < tolerance.worst);
-                let ties: Vec<_> = ties.map(|entry| entry.0).collect();
-                assert!(ties.contains(&chosen.1), "chose {chosen:?} from {expected:?}");
+                let mut ties =
+                    expected.iter().filter(|entry| best_logprob - entry.1 < tolerance.worst);
+                if !ties.any(|entry| entry.0 == chosen.1) {
+                    println!("chose {chosen:?} from {expected:?}");
+                    errors.push(f64::INFINITY);
+                }
                 break;
             }
         }
@@ -79,7 +88,10 @@ impl Fixture {
 
     /// The same, for a server that runs in another type than the checkpoint's.
     pub fn assert_parity_in(&self, dtype: Dtype, server: &Client) {
-        let tolerance = self.tolerances[&dtype];
+        self.assert_parity_within(self.tolerance(dtype, None), server);
+    }
+
+    pub fn assert_parity_within(&self, tolerance: Tolerance, server: &Client) {
         // All at once, so that steps mix prefill with decode.
         let decodes = self.continued.iter().map(|case| greedy(&case.ids, case.steps.len()));
         let prefills = self.scored.iter().map(|case| scoring(greedy(&case.ids, 1)));

@@ -12,9 +12,21 @@ pub struct Tensor {
     pub dtype: Dtype,
     center: f64,
     spread: f64,
+    /// If not zero, this is as many tensors, each with its number for the name's `*`.
+    #[serde(default)]
+    experts: usize,
 }
 
 impl Tensor {
+    pub(crate) fn one_by_one(self) -> Vec<Self> {
+        let expert = |index: usize| Self {
+            name: self.name.replace('*', &index.to_string()),
+            experts: 0,
+            ..self.clone()
+        };
+        (0..self.experts.max(1)).map(expert).collect()
+    }
+
     pub(crate) fn bytes(&self) -> Vec<u8> {
         let values = hashes(&self.name).take(self.shape.iter().product()).map(|bits| {
             let unit = (bits >> 40) as f64 / f64::from(1 << 23) - 1.0;
@@ -23,9 +35,17 @@ impl Tensor {
         match self.dtype {
             Dtype::BF16 => values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
             Dtype::F16 => values.flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
+            Dtype::F32 => values.flat_map(f32::to_le_bytes).collect(),
+            Dtype::F8_E4M3 => values.map(cut_to_e4m3).collect(),
             other => panic!("cannot write {} as {other}", self.name),
         }
     }
+}
+
+/// Through an f16 of a 256th the size, whose leading bits are an e4m3's, subnormals included.
+fn cut_to_e4m3(value: f32) -> u8 {
+    let bits = f16::from_f32(value / 256.0).to_bits();
+    (bits >> 8) as u8 & 0x80 | (bits >> 7) as u8
 }
 
 /// Ordinary tokens that every model has. Different names give unrelated prompts.
