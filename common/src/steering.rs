@@ -22,9 +22,11 @@ pub struct Steering {
     pub reported: Vec<Token>,
 }
 
-/// The output starts with reasoning. The grammar is for the answer that follows it.
-#[derive(Clone, Debug, PartialEq)]
+/// The output may start with reasoning. The grammar is for the answer that follows it.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Thinking {
+    /// The tokens with which the model may open the reasoning, or none if the prompt has opened it.
+    pub start: Vec<Token>,
     /// The tokens that end the reasoning. There is at least one.
     pub end: Vec<Token>,
     /// After so many tokens of reasoning, its end is forced.

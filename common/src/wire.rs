@@ -119,12 +119,13 @@ impl TryFrom<Kind> for Change {
 impl From<Steering> for proto::Steering {
     fn from(steering: Steering) -> Self {
         let (biased_tokens, biases) = steering.bias.into_iter().unzip();
-        let (end, budget) = steering.thinking.map(|it| (it.end, it.budget)).unwrap_or_default();
+        let Thinking { start, end, budget } = steering.thinking.unwrap_or_default();
         Self {
             grammar: steering.grammar.map(|grammar| grammar.0.to_string()),
             biased_tokens,
             biases,
             min_new_tokens: steering.min_new_tokens as u32,
+            thinking_start: start,
             thinking_end: end,
             thinking_budget: budget.map(|tokens| tokens as u64),
             reported: steering.reported,
@@ -134,13 +135,13 @@ impl From<Steering> for proto::Steering {
 
 impl From<proto::Steering> for Steering {
     fn from(steering: proto::Steering) -> Self {
+        let (start, end) = (steering.thinking_start, steering.thinking_end);
         let budget = steering.thinking_budget.map(|tokens| tokens as usize);
         Self {
             grammar: steering.grammar.map(|text| Grammar(text.into())),
             bias: steering.biased_tokens.into_iter().zip(steering.biases).collect(),
             min_new_tokens: steering.min_new_tokens as usize,
-            thinking: Some(Thinking { end: steering.thinking_end, budget })
-                .filter(|it| !it.end.is_empty()),
+            thinking: Some(Thinking { start, end, budget }).filter(|it| !it.end.is_empty()),
             reported: steering.reported,
         }
     }

@@ -9,21 +9,18 @@ use lockstep_common::sampling::Choice;
 use serde::Serialize;
 
 use super::error::{ApiError, Result};
-use super::fields::{Field, Fields, Unsupported};
-use super::job::{Job, Prompt, Scoring};
+use super::fields::{Fields, Unsupported};
+use super::job::{Job, Scoring};
 use super::openai::{self, Envelope};
 use super::options::Length;
 use super::output::{Delta, Ending, Matched};
 use super::reply::{Events, Route};
-use crate::text::{Object, Text};
+use super::{messages, tools, unique_id};
+use crate::text::{CallPart, Text};
 
 const CHUNK: &str = "chat.completion.chunk";
-/// The most messages in a conversation, and the most parts in a message.
-const MAX_MESSAGES: usize = 1 << 16;
 
 const UNSUPPORTED: &[Unsupported] = &[
-    ("tools", &["[]"]),
-    ("tool_choice", &[r#""none""#, r#""auto""#]),
     ("functions", &["[]"]),
     ("function_call", &[r#""none""#, r#""auto""#]),
     ("reasoning_effort", &[]),
@@ -32,7 +29,6 @@ const UNSUPPORTED: &[Unsupported] = &[
     ("web_search_options", &[]),
     ("documents", &["[]"]),
     ("chat_template", &[]),
-    ("continue_final_message", &["false"]),
     ("add_special_tokens", &["false"]),
     ("echo", &["false"]),
 ];
@@ -41,8 +37,16 @@ pub struct Chat {
     text: Arc<Text>,
     envelope: Envelope,
     logprobs: bool,
-    /// For each sample, whether its stream has named the role.
-    opened: Vec<bool>,
+    stream_reasoning: bool,
+    samples: Vec<Stream>,
+}
+
+/// How far one sample's stream has come.
+#[derive(Clone, Default)]
+struct Stream {
+    has_role: bool,
+    /// What has yet to be sent.
+    reasoning: String,
 }
 
 impl Route for Chat {
@@ -51,33 +55,61 @@ impl Route for Chat {
         let defaults = job.text.chat_sampling;
         let mut options = openai::read_options(&mut fields, defaults, Length::REST_OF_CONTEXT)?;
         options.decoding.stands_alone = true;
+        options.decoding.layout.separate_reasoning = fields.read_or("separate_reasoning", true)?;
         let logprobs = fields.read_or("logprobs", false)?;
         let top = fields.read_or("top_logprobs", 0)?;
         if top > 0 && !logprobs {
             return Err(ApiError::invalid("top_logprobs", "this needs logprobs to be true"));
         }
-        let prompt = read_prompt(&mut fields, job)?;
+        let tools = tools::read(&mut fields, &job.text, &mut options)?;
+        let (tokens, turn, field) = messages::read(&mut fields, &job.text, tools)?;
+        options.structure.turn = turn;
+        let prompt = job.prompt_of(tokens, &field);
         job.add(&prompt, &options, Scoring { top, top_field: "top_logprobs", prompt_from: None })?;
-        let envelope = Envelope::read(&mut fields, job, served_model, "chatcmpl")?;
-        Ok(Self { text: job.text.clone(), envelope, logprobs, opened: vec![false; options.n] })
+        Ok(Self {
+            text: job.text.clone(),
+            envelope: Envelope::read(&mut fields, job, served_model, "chatcmpl")?,
+            logprobs,
+            stream_reasoning: fields.read_or("stream_reasoning", true)?,
+            samples: vec![Stream::default(); options.n],
+        })
     }
 
     fn stream(&mut self, index: usize, delta: Delta, events: &mut Events) {
-        self.envelope.count(&delta);
-        let is_first = !std::mem::replace(&mut self.opened[index], true);
-        let mut send = |role, content, logprobs, ending| {
-            let delta = Some(Message { role, content });
-            let choice = ChatChoice { delta, ..ChatChoice::new(index, logprobs, ending) };
-            self.envelope.chunk(CHUNK, choice, events);
+        self.envelope.count(index, &delta);
+        let sample = &mut self.samples[index];
+        let is_first = !std::mem::replace(&mut sample.has_role, true);
+        let answers = !delta.text.is_empty() || !delta.aside.calls.is_empty();
+        sample.reasoning += &delta.aside.reasoning;
+        let reasoning = match self.stream_reasoning || answers || delta.ending.is_some() {
+            true => std::mem::take(&mut sample.reasoning),
+            false => String::new(),
+        };
+
+        let mut logprobs = self.logprobs(&delta).filter(|_| !delta.generated.is_empty());
+        let mut send = |delta, choice: ChatChoice| {
+            self.envelope.chunk(CHUNK, ChatChoice { index, delta: Some(delta), ..choice }, events);
         };
         if is_first {
-            send(Some("assistant"), Some(""), None, None);
+            let role = Message { role: Some("assistant"), ..Message::saying("") };
+            send(role, ChatChoice::default());
         }
-        if !delta.text.is_empty() || self.logprobs && !delta.generated.is_empty() {
-            send(None, Some(&delta.text), self.logprobs(&delta), None);
+        // Clients expect one kind of thing in a chunk. The first chunk has the logprobs.
+        let mut scored = || ChatChoice { logprobs: logprobs.take(), ..ChatChoice::default() };
+        if !reasoning.is_empty() {
+            send(Message { reasoning_content: &reasoning, ..Message::default() }, scored());
+        }
+        if !delta.text.is_empty() {
+            send(Message::saying(&delta.text), scored());
+        }
+        for part in &delta.aside.calls {
+            send(Message { tool_calls: vec![Call::from(part)], ..Message::default() }, scored());
+        }
+        if logprobs.is_some() {
+            send(Message::saying(""), ChatChoice { logprobs, ..ChatChoice::default() });
         }
         if delta.ending.is_some() {
-            send(None, None, None, delta.ending.as_ref());
+            send(Message::default(), ChatChoice::ending(&delta));
         }
     }
 
@@ -86,57 +118,23 @@ impl Route for Chat {
     }
 
     fn collect(mut self, outputs: Vec<Delta>) -> Response {
-        outputs.iter().for_each(|output| self.envelope.count(output));
-        let choices = outputs.iter().enumerate().map(|(index, output)| ChatChoice {
-            message: Some(Message { role: Some("assistant"), content: Some(&output.text) }),
-            ..ChatChoice::new(index, self.logprobs(output), output.ending.as_ref())
+        outputs.iter().enumerate().for_each(|(index, output)| self.envelope.count(index, output));
+        let choices = outputs.iter().enumerate().map(|(index, output)| {
+            let Delta { text, aside, .. } = output;
+            let message = Some(Message {
+                role: Some("assistant"),
+                content: Some((!text.is_empty() || aside.calls.is_empty()).then_some(text)),
+                reasoning_content: &aside.reasoning,
+                tool_calls: aside.calls.iter().map(Call::from).collect(),
+            });
+            let logprobs = self.logprobs(output);
+            ChatChoice { index, message, logprobs, ..ChatChoice::ending(output) }
         });
         self.envelope.whole("chat.completion", &choices.collect::<Vec<_>>())
     }
 }
 
-fn read_prompt(fields: &mut Fields, job: &Job) -> Result<Prompt> {
-    let field = fields.require("messages")?;
-    let messages = field.items(MAX_MESSAGES)?;
-    if !field.is_list() || messages.is_empty() {
-        return Err(field.invalid("expected a list of at least one message"));
-    }
-    let messages = messages.iter().map(read_message).collect::<Result<_>>()?;
-    let mut variables = fields.read_or("chat_template_kwargs", Object::new())?;
-    if let Some(wanted) = fields.read::<bool>("add_generation_prompt")? {
-        variables.insert("add_generation_prompt".into(), wanted.into());
-    }
-    let tokens = job.text.chat_prompt(messages, variables).map_err(|error| field.invalid(error))?;
-    Ok(job.prompt_of(tokens, &field))
-}
-
-/// Templates get the content as one string, and other keys as they came. Clients send nulls for
-/// keys that they do not use, which a template that asks `'tool_calls' in message` must not see.
-fn read_message(field: &Field) -> Result<Object> {
-    let mut fields = field.object()?;
-    fields.require("role")?.name()?;
-    let parts = match fields.take("content") {
-        Some(parts) if parts.is_list() => {
-            parts.items(MAX_MESSAGES)?.iter().map(read_part).collect::<Result<_>>()?
-        }
-        Some(content) => vec![content.parse()?],
-        None => Vec::new(),
-    };
-    let mut message: Object = field.parse()?;
-    message.insert("content".into(), parts.join("\n").into());
-    message.retain(|_, value| !value.is_null());
-    Ok(message)
-}
-
-fn read_part(field: &Field) -> Result<String> {
-    let mut part = field.object()?;
-    match part.require("type")?.name()?.as_str() {
-        "text" => part.require("text")?.parse(),
-        kind => Err(field.invalid(format_args!("content of type {kind:?} is not supported"))),
-    }
-}
-
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct ChatChoice<'a> {
     index: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -149,18 +147,58 @@ struct ChatChoice<'a> {
 }
 
 impl<'a> ChatChoice<'a> {
-    fn new(index: usize, logprobs: Option<Logprobs<'a>>, ending: Option<&'a Ending>) -> Self {
-        let (finish_reason, matched_stop) = openai::finish(ending);
-        Self { index, message: None, delta: None, logprobs, finish_reason, matched_stop }
+    fn ending(last: &'a Delta) -> Self {
+        let (finish_reason, matched_stop) = match &last.ending {
+            Some(Ending::Stop(_)) if last.aside.called => (Some("tool_calls"), None),
+            ending => openai::finish(ending.as_ref()),
+        };
+        Self { finish_reason, matched_stop, ..Self::default() }
     }
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Message<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
+    /// It is null in a message that has only calls.
     #[serde(skip_serializing_if = "Option::is_none")]
-    content: Option<&'a str>,
+    content: Option<Option<&'a str>>,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    reasoning_content: &'a str,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<Call<'a>>,
+}
+
+impl<'a> Message<'a> {
+    fn saying(content: &'a str) -> Self {
+        Self { content: Some(Some(content)), ..Self::default() }
+    }
+}
+
+/// Clients join the strings of a call's parts, so only the first has the id and the name.
+#[derive(Serialize)]
+struct Call<'a> {
+    index: usize,
+    id: Option<String>,
+    r#type: &'static str,
+    function: Function<'a>,
+}
+
+#[derive(Serialize)]
+struct Function<'a> {
+    name: Option<&'a str>,
+    arguments: &'a str,
+}
+
+impl<'a> From<&'a CallPart> for Call<'a> {
+    fn from(part: &'a CallPart) -> Self {
+        Self {
+            index: part.index,
+            id: part.name.as_ref().map(|_| format!("call_{:.24}", unique_id())),
+            r#type: "function",
+            function: Function { name: part.name.as_deref(), arguments: &part.arguments },
+        }
+    }
 }
 
 #[derive(Serialize)]

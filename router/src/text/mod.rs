@@ -1,27 +1,42 @@
-//! Between text and tokens: the tokenizer, the chat template, stop strings, and what the model's
-//! files say about generating. It knows nothing of HTTP or the engine.
+//! Between text and tokens: the tokenizer, the chat template, stop strings, reasoning, tool calls,
+//! and what the model's files say about generating. It knows nothing of HTTP or the engine.
 
+mod conversation;
 mod detokenizer;
+mod patterns;
+mod reasoning;
+mod splitter;
 mod stops;
+mod tags;
 mod template;
 mod tojson;
+mod tools;
 mod vocabulary;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 use lockstep_common::files::ModelFiles;
+use lockstep_common::grammar::Grammars;
 use lockstep_common::ids::Token;
 use lockstep_common::model::{ModelConfig, TokenIds};
 use lockstep_common::sampling::Sampling;
+use lockstep_common::settings::{SamplingDefaults, Settings};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+pub use self::conversation::Conversation;
+use self::conversation::{Sources, Templates};
 pub use self::detokenizer::Detokenizer;
+pub use self::patterns::PatternScanner;
+pub use self::reasoning::{Opening, Reasoning, Turn};
+pub use self::splitter::{Aside, Layout, Splitter};
 pub use self::stops::StopScanner;
-use self::template::ChatTemplate;
+pub use self::tags::StructuralTag;
 pub use self::template::Object;
+use self::tools::Format;
+pub use self::tools::{CallPart, CallSyntax, Demand, Tool, call_grammar};
 pub use self::vocabulary::{Piece, Vocabulary};
 
 /// A draw from the model's own distribution.
@@ -33,11 +48,14 @@ pub struct Text {
     pub eos_tokens: Vec<Token>,
     /// How the model's makers would have it sampled in chat.
     pub chat_sampling: Sampling,
-    template: Option<ChatTemplate>,
+    pub grammars: Grammars,
+    /// None if the model is not known to reason.
+    pub reasoning: Option<Reasoning>,
+    templates: Option<Templates>,
 }
 
 impl Text {
-    pub fn load(files: &ModelFiles, model: &ModelConfig) -> Result<Self> {
+    pub fn load(files: &ModelFiles, model: &ModelConfig, settings: &Settings) -> Result<Self> {
         let vocabulary = Vocabulary::load(files, model.vocab)?;
         let generation: GenerationConfig = optional(files, "generation_config.json")?;
         let config: Object = optional(files, "tokenizer_config.json")?;
@@ -48,19 +66,43 @@ impl Text {
         eos_tokens.extend(named_tokens.get("eos_token").and_then(|eos| vocabulary.token(eos)));
         eos_tokens.retain(|&token| (token as usize) < model.vocab);
 
-        let template = template_source(files, &config)?
-            .map(|source| ChatTemplate::new(&source, &named_tokens))
-            .transpose()
-            .with_context(|| format!("the chat template in {}", files.folder().display()))?;
-        let (eos_tokens, chat_sampling) = (Vec::from_iter(eos_tokens), generation.sampling());
-        Ok(Self { vocabulary, eos_tokens, chat_sampling, template })
+        let format = Format::named(settings.tool_call_parser.as_deref())?;
+        let sources = Sources::find(files, &config, settings.chat_template.as_deref())?;
+        let templates = sources.as_ref().map(|it| Templates::new(it, &named_tokens, format));
+        let templates = templates.transpose().with_context(|| match &settings.chat_template {
+            Some(chosen) => format!("the chat template {chosen}"),
+            None => format!("the chat template in {}", files.folder().display()),
+        })?;
+        let source = sources.as_ref().map_or("", |sources| &sources.0);
+        Ok(Self {
+            reasoning: Reasoning::choose(
+                settings.reasoning_parser.as_deref(),
+                source,
+                &vocabulary,
+            )?,
+            vocabulary,
+            eos_tokens: Vec::from_iter(eos_tokens),
+            chat_sampling: match settings.sampling_defaults {
+                SamplingDefaults::Model => generation.sampling(),
+                SamplingDefaults::Openai => PLAIN_SAMPLING,
+            },
+            grammars: Grammars::new(files.clone(), model.vocab),
+            templates,
+        })
     }
 
-    /// The tokens of a conversation, up to where the assistant's answer begins.
-    pub fn chat_prompt(&self, messages: Vec<Object>, variables: Object) -> Result<Vec<Token>> {
-        let template = self.template.as_ref().context("the model has no chat template")?;
+    /// The tokens of a conversation, up to where the model takes over.
+    pub fn chat_prompt(&self, conversation: Conversation) -> Result<Vec<Token>> {
         // The template writes the BOS, so the tokenizer must not add another.
-        self.vocabulary.encode(&template.render(messages, variables)?, false)
+        self.vocabulary.encode(&self.templates()?.render(conversation)?, false)
+    }
+
+    pub fn tool_format(&self) -> Result<&'static Format> {
+        Ok(self.templates()?.tool_format())
+    }
+
+    fn templates(&self) -> Result<&Templates> {
+        self.templates.as_ref().context("the model has no chat template; see --chat-template")
     }
 }
 
@@ -97,19 +139,4 @@ fn named_tokens(files: [&Object; 2]) -> BTreeMap<String, String> {
     let entries = files.into_iter().flatten().filter(|(name, _)| name.ends_with("_token"));
     let spelling = |token: &Value| Some(token.get("content").unwrap_or(token).as_str()?.to_owned());
     entries.filter_map(|(name, token)| Some((name.clone(), spelling(token)?))).collect()
-}
-
-/// As in transformers, the file wins, and of several named templates the one named "default".
-fn template_source(files: &ModelFiles, config: &Object) -> Result<Option<String>> {
-    let file = "chat_template.jinja";
-    if files.has(file) {
-        return files.text(file).map(Some);
-    }
-    let source = match config.get("chat_template") {
-        Some(Value::Array(named)) => {
-            named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"])
-        }
-        source => source,
-    };
-    Ok(source.and_then(Value::as_str).map(str::to_owned))
 }

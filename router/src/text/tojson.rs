@@ -26,6 +26,14 @@ pub fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, Error
     Ok(text)
 }
 
+/// `json.dumps` as it is without options, but for keeping Unicode.
+pub fn dumps(value: &Value) -> String {
+    let (comma, colon) = (", ".into(), ": ".into());
+    let mut writer = Writer { indent: None, comma, colon, text: String::new() };
+    writer.value(value, 0);
+    writer.text
+}
+
 struct Writer {
     indent: Option<usize>,
     comma: String,

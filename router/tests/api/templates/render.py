@@ -8,15 +8,23 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 HERE = Path(__file__).parent
-TOOL: dict[str, Any] = {
-    "name": "a<b>&'c'",
-    "about": 'naïve 😀 "quoted"\n\t\x01\x7f',
-    "limits": [1, -2, 0.5, 3.0, 0.0001, 1e-05, 1e16, 1.5e300, True, None],
-    "empty": [{}, []],
+FUNCTION: dict[str, Any] = {
+    "name": "f",
+    "description": "a<b>&'c' naïve 😀 \"quoted\"\n\t\x01\x7f",
+    "parameters": {
+        "limits": [1, -2, 0.5, 3.0, 0.0001, 1e-05, 1e16, 1.5e300, True, None],
+        "empty": [{}, []],
+    },
 }
-CALL = {"function": {"name": "f", "arguments": {"z": "é", "a": [1, 2]}}}
+CALL = {"type": "function", "function": {"name": "f", "arguments": '{"z": "é", "a": [1, 2]}'}}
+CALLED: list[dict[str, Any]] = [
+    {"role": "user", "content": "Count."},
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": "it's <5"},
+]
+# The bodies of chat requests.
 CASES: list[dict[str, Any]] = [
-    {"messages": [{"role": "user", "content": " Hello 世界\r\n"}], "variables": {}},
+    {"messages": [{"role": "user", "content": " Hello 世界\r\n"}]},
     {
         "messages": [
             {"role": "system", "content": "Be brief. "},
@@ -27,20 +35,37 @@ CASES: list[dict[str, Any]] = [
             {"role": "assistant", "content": "<think>\nso\n</think>\n\nThat is all."},
             {"role": "user", "content": "<result>1</result>"},
         ],
-        "variables": {
+        "chat_template_kwargs": {
             "enable_thinking": False,
             "today": "Monday",
             "builtins": ["search", "shell", "sums"],
         },
     },
+    {"messages": CALLED, "tools": [{"type": "function", "function": FUNCTION}]},
     {
-        "messages": [
-            {"role": "assistant", "content": "", "tool_calls": [CALL]},
-            {"role": "tool", "content": "it's <5"},
-        ],
-        "variables": {"tools": [TOOL], "add_generation_prompt": False},
+        "messages": CALLED,
+        "add_generation_prompt": False,
+        "chat_template_kwargs": {"builtins": ["f"]},
+    },
+    {
+        "messages": [{"role": "user", "content": "So "}, {"role": "assistant", "content": "So "}],
+        "continue_final_message": True,
     },
 ]
+
+
+def render(tokenizer: PreTrainedTokenizerFast, template: Path, case: dict[str, Any]) -> Any:
+    options = json.loads(json.dumps(case))
+    messages = options.pop("messages")
+    # Only DeepSeek's templates take arguments as a string.
+    if template.name != "markers.jinja":
+        for call in (call for message in messages for call in message.get("tool_calls", [])):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    options.setdefault("add_generation_prompt", "continue_final_message" not in options)
+    options |= options.pop("chat_template_kwargs", {})
+    return tokenizer.apply_chat_template(
+        messages, chat_template=template.read_text(), tokenize=False, **options
+    )
 
 
 def main() -> None:
@@ -49,17 +74,9 @@ def main() -> None:
     )
     cases = []
     for case in CASES:
-        variables = {"add_generation_prompt": True, **case["variables"]}
-        rendered = {
-            path.name: tokenizer.apply_chat_template(
-                case["messages"],
-                chat_template=path.read_text(),
-                tokenize=False,
-                **variables,
-            )
-            for path in sorted(HERE.glob("*.jinja"))
-        }
-        cases.append({**case, "rendered": rendered})
+        templates = sorted(HERE.glob("*.jinja"))
+        rendered = {path.name: render(tokenizer, path, case) for path in templates}
+        cases.append({"body": case, "rendered": rendered})
     lines = ",\n".join(json.dumps(case) for case in cases)
     (HERE / "rendered.json").write_text(f"[\n{lines}\n]\n")
 

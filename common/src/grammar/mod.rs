@@ -1,5 +1,8 @@
 //! Structured output. The router compiles a grammar to check it, and each rank to follow it.
 
+mod gbnf;
+mod schema;
+
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -17,36 +20,54 @@ pub const MAX_GRAMMAR_BYTES: usize = 256 << 10;
 
 /// Compiled grammars that are kept. When there are more, all are forgotten.
 const CACHED: usize = 64;
+/// llguidance recurses for each rule in a chain, and for each property of an object. The deepest
+/// grammars within the limits touch about a third of this without optimisation.
+const COMPILER_STACK_BYTES: usize = 256 << 20;
 
 /// A grammar in llguidance's Lark syntax, which can also hold regular expressions and JSON schemas.
+/// Its first rule is `start`, which no other uses.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Grammar(pub Arc<str>);
 
 impl Grammar {
+    /// `\d` and `\w` are ASCII, as in SGLang.
     pub fn regex(pattern: &str) -> Self {
-        Self(format!("start: /{}/", llguidance::regex_to_lark(pattern, "")).into())
+        Self(format!("start: /{}/", llguidance::regex_to_lark(pattern, "dw")).into())
     }
 
-    pub fn json(schema: Value) -> Self {
-        Self(format!("start: {}", Self::json_rule(schema)).into())
+    pub fn gbnf(source: &str) -> Result<Self> {
+        Ok(Self(gbnf::to_lark(source)?.into()))
+    }
+
+    pub fn json(schema: Value) -> Result<Self> {
+        Ok(Self(format!("start: {}", Self::json_rule(schema)?).into()))
     }
 
     /// The right-hand side of a rule that matches a value of `schema`.
     ///
     /// There is at most one space, after a comma or a colon. A model that may write any white space
     /// can write it until its length limit.
-    pub fn json_rule(mut schema: Value) -> String {
+    pub fn json_rule(mut schema: Value) -> Result<String> {
         if schema == true {
             schema = json!({});
         }
-        if let Some(fields) = schema.as_object_mut() {
-            let layout = json!({
-                "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?",
-            });
-            fields.insert("x-guidance".into(), layout);
-        }
-        format!("%json {schema}")
+        schema::check(&schema)?;
+        schema["x-guidance"] = json!({
+            "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?",
+            "coerce_one_of": true,
+        });
+        Ok(format!("%json {schema}"))
     }
+
+    /// Its rules as part of a larger grammar, in which `name` stands for this one.
+    pub fn rules_named(&self, name: &str) -> String {
+        self.0.replacen("start", name, 1)
+    }
+}
+
+/// `text` as a literal in Lark, which is JSON's but for DEL.
+pub fn quote(text: &str) -> String {
+    Value::from(text).to_string().replace('\x7f', "\\u007f")
 }
 
 /// Compiles grammars for one vocabulary, which is indexed when the first is asked for.
@@ -83,20 +104,36 @@ impl Grammars {
         Ok(Parser { matcher, vocab: self.vocab })
     }
 
+    /// What a token adds to the text, whether it is special or not.
+    pub fn bytes(&self, token: Token) -> Result<&[u8]> {
+        let bytes = self.factory()?.tok_env().tok_trie().token(token);
+        Ok(bytes.strip_prefix(&[TokTrie::SPECIAL_TOKEN_MARKER]).unwrap_or(bytes))
+    }
+
     fn compile(&self, grammar: &Grammar) -> Result<Matcher> {
         let bytes = grammar.0.len();
         ensure!(
             bytes <= MAX_GRAMMAR_BYTES,
             "{bytes} bytes are over the limit of {MAX_GRAMMAR_BYTES}"
         );
+        let factory = self.factory()?;
+        let compile = || {
+            let parser = factory.create_parser(TopLevelGrammar::from_lark(grammar.0.to_string()));
+            let mut matcher = Matcher::new(Ok(parser?));
+            matcher.compute_mask_or_eos().context("the grammar cannot begin")?;
+            Ok(matcher)
+        };
+        let thread = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES);
+        let compiled = std::thread::scope(|scope| {
+            let outcome = thread.spawn_scoped(scope, compile)?.join();
+            outcome.unwrap_or_else(|_| Err(anyhow!("llguidance could not compile the grammar")))
+        });
+        compiled.map_err(without_listing)
+    }
+
+    fn factory(&self) -> Result<&ParserFactory> {
         let factory = self.factory.get_or_init(|| self.index().map_err(|error| one_line(&error)));
-        let factory = factory
-            .as_ref()
-            .map_err(|cause| anyhow!("the tokenizer cannot serve grammars: {cause}"))?;
-        let parser = factory.create_parser(TopLevelGrammar::from_lark(grammar.0.to_string()))?;
-        let mut matcher = Matcher::new(Ok(parser));
-        matcher.compute_mask_or_eos().context("no text matches")?;
-        Ok(matcher)
+        factory.as_ref().map_err(|cause| anyhow!("the tokenizer cannot serve grammars: {cause}"))
     }
 
     /// One token past the model's own stands for the end, since a request has its own stop tokens.
@@ -112,6 +149,18 @@ impl Grammars {
         factory.quiet().limits_mut().verbose_errors = false;
         Ok(factory)
     }
+}
+
+/// llguidance follows a complaint with numbered lines of Lark, which the client never wrote.
+fn without_listing(error: anyhow::Error) -> anyhow::Error {
+    let message = format!("{error:#}");
+    let is_listed = |line: &str| {
+        line.split_once(" | ").is_some_and(|(number, _)| number.trim().parse::<u32>().is_ok())
+    };
+    let lines = message.lines().take_while(|line| !is_listed(line) && *line != "<backtrace>");
+    let message = lines.map(str::trim).collect::<Vec<_>>().join(" ");
+    let located = message.strip_prefix("at ").and_then(|rest| rest.split_once("): "));
+    anyhow!("{}", located.map_or(&*message, |(_, cause)| cause))
 }
 
 /// A place in a grammar.
