@@ -1,5 +1,6 @@
 //! Puts load on a server from outside, as its clients would.
 
+mod chat;
 mod client;
 mod soak;
 
@@ -13,6 +14,8 @@ use lockstep_common::telemetry;
 #[derive(Parser)]
 #[command(name = "lockstep-bench", version)]
 enum Command {
+    /// Talks to a server from the terminal
+    Chat(chat::Flags),
     /// Holds many streams while workers are killed, and checks every one of them
     Soak(soak::Flags),
 }
@@ -25,8 +28,11 @@ fn main() -> ExitCode {
 async fn run(command: Command) -> Result<()> {
     // Each stream is a file.
     rlimit::increase_nofile_limit(u64::MAX)?;
-    let work = match command {
-        Command::Soak(flags) => soak::run(flags),
+    let work = async {
+        match command {
+            Command::Chat(flags) => chat::run(flags).await,
+            Command::Soak(flags) => soak::run(flags).await,
+        }
     };
     // Dropping the work ends the processes that it has started.
     tokio::select! {
