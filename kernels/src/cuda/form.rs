@@ -147,7 +147,18 @@ impl Task {
                 Cut { form, band, splits, items: tiles * splits }
             })
         });
-        cuts.min_by_key(|cut| self.clocks(cut, multiprocessors)).expect("some form fits any task")
+        let cost = |cut: &Cut| (self.is_wasteful(cut), self.clocks(cut, multiprocessors));
+        cuts.min_by_key(cost).expect("some form fits any task")
+    }
+
+    fn parts_bytes(&self, cut: &Cut) -> usize {
+        cut.splits * self.rows * self.outputs * size_of::<f32>()
+    }
+
+    /// Whether splitting adds more than a tenth to the memory that the product touches.
+    fn is_wasteful(&self, cut: &Cut) -> bool {
+        let operands = (self.outputs + self.rows) * self.steps * SPAN_BYTES;
+        cut.splits > 1 && self.parts_bytes(cut) > operands / 10
     }
 
     /// A rough guess from an H100's published rates, good only for comparing cuts.
@@ -156,15 +167,19 @@ impl Task {
         const L2_ROUND_TRIP: usize = 400;
         let Cut { form, band, splits, items } = *cut;
         let rows = form.rows.min(self.rows);
-        // Few rows wait for their bytes and their barriers, and many for the tensor cores.
-        let step = if form.is_few() { 150 + (band + form.rows) * SPAN_BYTES / 64 } else { 1200 };
-        let busiest = items.div_ceil(multiprocessors) * self.steps.div_ceil(splits) * step;
+        // Many rows wait for the tensor cores. Few wait for their bytes, and for latencies that an
+        // SM's two blocks sit out together.
+        let each = items.div_ceil(multiprocessors);
+        let step = match form.is_few() {
+            true => each * (band + form.rows) * SPAN_BYTES / 64 + each.div_ceil(2) * 150,
+            false => each * 1200,
+        };
+        let busiest = self.steps.div_ceil(splits) * step;
         let streaming = self.outputs * self.steps * SPAN_BYTES / MEMORY_BYTES_A_CLOCK;
         let mut joining = 0;
         if splits > 1 || self.always_joins(form) {
             let trips = 2 + rows.div_ceil(if self.gated { 4 } else { 16 }) * splits.div_ceil(8);
-            let bytes = splits * self.rows * self.outputs * size_of::<f32>();
-            joining = trips * L2_ROUND_TRIP + 2 * bytes / MEMORY_BYTES_A_CLOCK;
+            joining = trips * L2_ROUND_TRIP + 2 * self.parts_bytes(cut) / MEMORY_BYTES_A_CLOCK;
         }
         // Neither bound hides the other entirely.
         busiest.max(streaming) + busiest.min(streaming) / 8 + joining

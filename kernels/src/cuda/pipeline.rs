@@ -102,6 +102,10 @@ impl Pipeline {
     }
 
     pub fn multiply(&self, product: &Product, out: Operand) -> Result<()> {
+        // An idle attention group has no rows.
+        if product.rows == 0 {
+            return Ok(());
+        }
         let task = product.task();
         let cut = match product.groups {
             Some(groups) => task.grouped(groups.form),

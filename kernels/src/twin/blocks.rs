@@ -24,7 +24,7 @@ pub struct BlockProducts {
 impl BlockProducts {
     pub fn small(dtype: Dtype) -> Self {
         // On an H100, each step takes another form of the product with a bias.
-        let steps = vec![3, 60, 100, 330];
+        let steps = vec![3, 60, 100, 470];
         Self { dtype, hidden: 192, inner: 192, fp8_gate: true, outputs: 4160, steps }
     }
 }

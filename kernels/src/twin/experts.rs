@@ -1,7 +1,6 @@
 //! A mixture of experts.
 //!
-//! The router's logits are exact on every backend, and often equal, so both choose the same experts
-//! only if they break ties alike.
+//! The router's logits are exact on every backend, so all must choose the same experts.
 
 use std::ops::Range;
 
@@ -17,6 +16,8 @@ pub struct Experts {
     pub dtype: Dtype,
     pub fp8: bool,
     pub routing: Routing,
+    /// The router repeats itself after so many experts, which then tie with earlier ones.
+    pub period: usize,
     pub hidden: usize,
     /// The experts that exist at all. Ranks share them.
     pub held: Range<usize>,
@@ -40,7 +41,17 @@ impl Experts {
         };
         // Each step takes another form of the grouped products.
         let steps = vec![3, 20, 40, 70];
-        Self { dtype, fp8, routing, hidden: 192, held: 1..4, width: 64, spoiled: 0, steps }
+        Self {
+            dtype,
+            fp8,
+            routing,
+            period: usize::MAX,
+            hidden: 192,
+            held: 1..4,
+            width: 64,
+            spoiled: 0,
+            steps,
+        }
     }
 }
 
@@ -57,13 +68,13 @@ impl Case for Experts {
             Mixture { routing, hidden, own: edge(setup.rank)..edge(setup.rank + 1), width };
         let unit = 1.0 / hidden.isqrt().next_power_of_two() as f32;
         let router = matrix(dtype, 0..routing.experts, 0..hidden, |expert, column| {
-            (2.0 * noise(6, expert, column)).round() * unit
+            (2.0 * noise(6, expert % self.period, column)).round() * unit
         });
         let bias = |expert| match routing.scoring {
             Scoring::Sigmoid if expert % 3 > 0 => noise(7, 0, expert) / 4.0,
             _ => 0.0,
         };
-        let bias: Vec<_> = (0..routing.experts).map(bias).collect();
+        let bias: Vec<_> = (0..routing.experts).map(|expert| bias(expert % self.period)).collect();
         let expert = |index| Weights { dtype, fp8 }.mlp(8 + index as u64, hidden, width, 0..width);
         let own: Vec<_> = mixture.own.clone().map(expert).collect();
         let mut space = backend.expert_space(&mixture)?;

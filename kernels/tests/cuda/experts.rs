@@ -64,7 +64,7 @@ fn experts_match_in_every_form() {
 }
 
 #[test]
-fn routing_matches_for_any_count_and_grouping() {
+fn routing_matches_for_any_count_and_grouping_and_among_equals() {
     need_gpus!(1);
     let small = Experts::small(BF16, false);
     let grouped = |experts, chosen, groups, chosen_groups| Routing {
@@ -84,7 +84,9 @@ fn routing_matches_for_any_count_and_grouping() {
         Routing { normalised: true, ..plain(Scoring::Softmax, 128, 16) },
     ] {
         let (held, steps) = (0..routing.experts, vec![1, 20]);
-        check(&Experts { routing, held, hidden: 32, width: 16, steps, ..small.clone() });
+        let case = Experts { routing, held, hidden: 32, width: 16, steps, ..small.clone() };
+        check(&case);
+        check(&Experts { period: 16, steps: vec![2], ..case });
     }
 }
 
