@@ -63,7 +63,7 @@ pub(super) fn parse_from<T: Parser>(
 fn read_file(command: &Command, path: &Path) -> Result<BTreeMap<String, Option<String>>> {
     let text = read_text(path)?;
     // No complaint may quote the file, which can hold the API key.
-    let document: Value = match path.extension().and_then(|e| e.to_str()) {
+    let document: Value = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
         Some("toml") => Toml::from_str(&text).map_err(|error| {
             let before = &text[..error.span().map_or(0, |span| span.start)];
             anyhow!("line {}: {}", before.split('\n').count(), error.message())
@@ -159,7 +159,7 @@ mod tests {
         let file = "\u{feff}model-path: m\r\ntp: 2\r\nnnodes: 2\r\nport: 1\r\ndisable_radix_cache: true\r\n";
         let environment = [("tp_size", "4"), ("port", "2"), ("disable_radix_cache", "0")];
         let settings =
-            parse(("a.yaml", file), &environment, &["--port=3", "--mem-frac", "0.5"]).unwrap();
+            parse(("A.YAML", file), &environment, &["--port=3", "--mem-frac", "0.5"]).unwrap();
         assert_eq!((settings.nnodes, settings.tp_size, settings.port), (2, 4, 3));
         assert_eq!((&*settings.model_path, settings.mem_fraction_static), ("m", 0.5));
         assert!(!settings.disable_radix_cache);
