@@ -12,12 +12,13 @@ use serde_json::json;
 #[test]
 fn a_flush_empties_the_cache_once_an_abort_has_ended_the_last_request() {
     let model = Fixture::named("llama3").write();
-    let server = Launch::new(model.path()).serve("--trust-remote-code --chunked-prefill-size -1");
+    let flags = "--trust-remote-code --chunked-prefill-size -1 --max-running-requests 1";
+    let server = Launch::new(model.path()).serve(flags);
     let request = greedy(&prompt("cached", 129), 2);
     let cached = || server.generate(&request).meta_info.cached_tokens;
     assert_eq!([cached(), cached()], [0, 128]);
 
-    // So many samples that the server is busy for long after the first token.
+    // One runs and the others wait, which keeps any device busy for long after the first token.
     let mut long = greedy(&prompt("long", 8), 1000);
     long["sampling_params"]["n"] = 128.into();
     (long["rid"], long["stream"], long["return_logprob"]) =
