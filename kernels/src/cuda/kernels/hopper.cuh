@@ -58,8 +58,9 @@ struct Barrier {
     }
 };
 
-// `wgmma` reads shared memory by another path than stores and `cp.async` write it. This must come
-// between: in each writer before the barrier that hands the data over, or in each reader after it.
+// `wgmma` reads shared memory by another path than stores and `cp.async` write it, and this must
+// come between. Whoever stores calls it before the barrier that hands the data over. After copies
+// the readers may, behind that barrier, since a writer might be held up by its later copies.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // An operand in shared memory, made of blocks of 8 rows by 128 swizzled bytes. `down` bytes lead to

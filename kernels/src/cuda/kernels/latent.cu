@@ -13,7 +13,8 @@ using RotarySheet = Sheet<ROTARY_CHUNKS>;
 // Scoring goes by steps of 16 numbers. Registers hold the queries for all of the latent's but one.
 constexpr int HELD_STEPS = LATENT / 16 - 1;
 
-// The block's shared memory, and the barriers at which it changes hands.
+// The block's shared memory, and the barriers at which it changes hands. It is all the 227 KiB that
+// a block may have, so `attend` can have no static shared memory.
 struct Room {
     static constexpr u32 SLOT_BYTES = ROUND_KEYS * HeadSheet::ROW_BYTES;
 
@@ -96,6 +97,7 @@ DEVICE void score(const Job& job, Room room, QuerySource source, float scale) {
     pin(queries);
     store_square(room.spare_step() + first * 16 + lane % 16 * 16 + lane / 16 * TILE_QUERIES * 16,
                  queries[HELD_STEPS]);
+    fence_async_proxy();
     const Descriptor spare = Descriptor::unswizzled(room.spare_step(), 128, TILE_QUERIES * 16);
     const Descriptor rotary = Descriptor::at(room.rotary_queries(), RotarySheet::BLOCK_BYTES);
     Softmax softmax = job.softmax(first);
@@ -105,7 +107,7 @@ DEVICE void score(const Job& job, Room room, QuerySource source, float scale) {
     for (u32 key = job.first_key; key < job.end_key; key += ROUND_KEYS, slot = next_slot(slot)) {
         const Descriptor keys = room.describe(room.keys(slot));
         room.landed(slot).arrive_and_wait();
-        // This serves the gatherers too, whose own fence might wait for their later copies.
+        // For the copied keys, which the gatherers too read only after this.
         fence_async_proxy();
         wgmma_begin(scores);
         UNROLL for (int i = 0; i < DIM / 16; i++) {
@@ -146,6 +148,7 @@ DEVICE void gather(const Job& job, Room room, u32 team, const uint4* kv, const u
     };
     const auto hand_over = [&](u32 slot) {
         Delivery<8>::unpack(own_keys(slot));
+        if constexpr (KV_MANTISSA) fence_async_proxy();
         room.landed(slot).arrive();
     };
     UNROLL for (int i = 0; i < SLOTS; i++) order(i, job.first_key + i * ROUND_KEYS);

@@ -59,6 +59,7 @@ DEVICE void deliver(const Job& job, Ring ring, const uint4* kv, const u32* pages
         if (item == 0) continue;
         await_copies<1>();
         each_page(item - 1, [](u32 at, u32) { Delivery<PAGE_TOKENS>::unpack(at); });
+        if constexpr (KV_MANTISSA) fence_async_proxy();
         ring.full(item - 1).arrive();
     }
 }
@@ -103,7 +104,6 @@ DEVICE void work(const Job& job, Ring ring, u32 team, float scale, const u32* qk
     strip.load(job, first, qkv);
     Softmax softmax = job.softmax(first);
     const Descriptor first_keys = ring.take(0);
-    // Readers fence, since a fence among the deliverers might wait for their later copies too.
     fence_async_proxy();
     if (team == 1) own_turn.arrive_and_wait();
     strip.score(first_keys);
