@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 use super::compile::Unit;
-use super::device::{Argument, Device, Kernel};
+use super::device::{Device, Kernel};
 use super::memory::{Buffer, CHUNK, Rows, Uploader};
 use super::pass::{Extent, Pass, Shape, paged_unit};
 use super::rows::Rope;
@@ -25,6 +25,11 @@ const SLAB_QUERIES: usize = 1 << 15;
 /// The rows that the maps take at a time, and the outputs that one of their warps has.
 const STRIP_ROWS: usize = 16;
 const PATCH_OUTPUTS: usize = 32;
+/// The kernels that move results back, each with its blocks for a head and its threads.
+const EXPANSIONS: [(&str, usize, usize); 3] =
+    [("expand_1", 1, 512), ("expand_4", 4, 128), ("expand_16", 16, 128)];
+/// A head is shared out only while there are fewer blocks than this.
+const ENOUGH_BLOCKS: usize = 120;
 
 const SHAPE: Shape = Shape {
     file: "latent.cu",
@@ -121,7 +126,9 @@ pub struct Latent {
     store: Kernel,
     absorb: Kernel,
     pass: Pass,
-    expand: Kernel,
+    expansions: Vec<Kernel>,
+    /// Counts the finished blocks of each strip of a head that is shared out.
+    arrivals: Buffer,
     slab_rows: usize,
     /// `[slab rows, heads * latent]`: the absorbed queries, and then what they attended to.
     slab: Rows,
@@ -146,7 +153,8 @@ impl Latent {
             store: rows.kernel("store_latent")?,
             absorb: rows.kernel("absorb")?,
             pass: Pass::new(&attention, SHAPE, shares, heads.count / shares)?,
-            expand: rows.kernel("expand")?,
+            expansions: EXPANSIONS.iter().map(|form| rows.kernel(form.0)).collect::<Result<_>>()?,
+            arrivals: Buffer::zeroed(device, ENOUGH_BLOCKS * size_of::<u32>())?,
             slab_rows,
             slab: Rows::new(device, slab_rows, heads.count * heads.latent)?,
             partials: Buffer::new(device, partial_bytes)?,
@@ -232,11 +240,23 @@ impl Latent {
                 scale,
                 &[&kv.0.as_ref(), slab, &queries, &row_chunks, &angles],
             )?;
-            let arguments: [&dyn Argument; _] = [slab, &maps.values, out, &rows.start, &rows.len()];
-            self.expand.launch(grid(count, 1), 512, &arguments)?;
+            let form = expansion(count * strips);
+            let (_, parts, threads) = EXPANSIONS[form];
+            self.expansions[form].launch(
+                if parts == 1 { grid(count, 1) } else { [count * parts, strips] },
+                threads,
+                &[slab, &maps.values, out, &rows.start, &rows.len(), &self.arrivals],
+            )?;
         }
         Ok(())
     }
+}
+
+/// Which of [`EXPANSIONS`] fills the GPU with so many strips of heads. Blocks that share a head all
+/// read its rows, so the fewer the better.
+fn expansion(strips: usize) -> usize {
+    let fills = EXPANSIONS.iter().position(|&(_, parts, _)| parts * strips >= ENOUGH_BLOCKS);
+    fills.unwrap_or(EXPANSIONS.len() - 1)
 }
 
 /// The parts of `spans` that lie in `rows`, each with its first row among those.

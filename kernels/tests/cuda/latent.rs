@@ -93,6 +93,14 @@ fn results_are_quantised_where_weights_are_fp8() {
 }
 
 #[test]
+fn a_head_has_one_scale_however_many_blocks_expand_it() {
+    need_gpus!(1);
+    // A head has one block, then 4, and then twice 16, which find their counters as they were left.
+    let case = latent(24, &[0, 0], &[&[35, 30], &[17, 2], &[1, 1], &[1, 1]]);
+    check(&WithFp8 { kv: None, weights: true, case });
+}
+
+#[test]
 fn other_sizes_are_refused_by_name() {
     need_gpus!(1);
     let case = Latent::small(Dtype::Bf16);
