@@ -17,11 +17,12 @@ pub fn unit(dtype: Dtype) -> Unit {
 }
 
 /// The own spans as a batch of their own, and the rows that it is padded to. Each such size needs
-/// another graph for each size of the whole, so a decode batch has few of them.
+/// another graph for each size of the whole, so a decode batch has few of them. An idle group
+/// works on padding, so no operation meets a batch without rows.
 pub fn part_of(batch: &Batch, padded_rows: usize) -> (Batch, usize) {
     let (spans, rows) = (batch.own_spans().to_vec(), batch.own_rows());
     if !batch.is_decode() {
-        return (Batch { spans, own: None, picks: Vec::new() }, rows.len());
+        return (Batch { spans, own: None, picks: Vec::new() }, rows.len().max(1));
     }
     let padded = match batch.own {
         Some(_) => rows.len().next_power_of_two().max(FEWEST_ROWS).min(padded_rows),
