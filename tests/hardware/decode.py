@@ -1,4 +1,4 @@
-"""Serves Llama-3.1-8B's shapes with dummy weights, and prints how fast clients get tokens."""
+"""Serves a real model's shapes with dummy weights, and prints how fast clients get tokens."""
 
 import argparse
 import contextlib
@@ -11,6 +11,7 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 LLAMA_8B = {
@@ -24,6 +25,29 @@ LLAMA_8B = {
 }
 # The server is on loopback, whatever proxy the environment names.
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def read(folder: Path) -> dict[str, Any]:
+    return dict(json.loads((folder / "config.json").read_text()))
+
+
+def llama(small: bool) -> dict[str, Any]:
+    return read(FIXTURES / "models/llama3") | ({} if small else LLAMA_8B)
+
+
+def deepseek(small: bool) -> dict[str, Any]:
+    """A model with the shapes that one of 16 ranks has. Its steps lack only the collectives."""
+    if small:
+        return read(FIXTURES / "models/deepseek-v3-fp8")
+    config = read(FIXTURES.parent / "models/deepseek-v3")
+    sharded = ["vocab_size", "num_attention_heads", "intermediate_size", "moe_intermediate_size"]
+    return config | {field: config[field] // 16 for field in sharded}
+
+
+MODELS = {
+    "llama": (llama, "Llama-3.1-8B"),
+    "deepseek": (deepseek, "one TP16 rank of DeepSeek-V3, without collectives"),
+}
 
 
 def generate(url: str, client: int, tokens: int) -> None:
@@ -52,17 +76,18 @@ def measure(url: str, clients: int, tokens: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("router")
-    parser.add_argument("--small", action="store_true", help="keep the fixture's toy shapes")
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("--small", action="store_true", help="keep a fixture's toy shapes")
     options = parser.parse_args()
-    config = json.loads((FIXTURES / "models/llama3/config.json").read_text())
-    shapes, tokens, crowds = ({}, 2, [1, 3]) if options.small else (LLAMA_8B, 512, [1, 16, 64])
+    config, label = MODELS[options.model]
+    tokens, crowds = (2, [1, 3]) if options.small else (512, [1, 16, 64])
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
 
     with tempfile.TemporaryDirectory() as model:
         shutil.copytree(FIXTURES / "tokenizer", model, dirs_exist_ok=True)
-        Path(model, "config.json").write_text(json.dumps(config | shapes))
+        Path(model, "config.json").write_text(json.dumps(config(options.small)))
         flags = f"--device cuda --load-format dummy --port {port}".split()
         with subprocess.Popen([options.router, "--model-path", model, *flags]) as router:
             try:
@@ -70,7 +95,8 @@ def main() -> None:
                 for clients in crowds:
                     measure(url, clients, tokens // 16 + 1)
                     speed = measure(url, clients, tokens)
-                    print(f"decode clients={clients}: {speed:.0f} tokens/s", flush=True)
+                    figures = f"{speed:.0f} tokens/s, {1000 * clients / speed:.2f} ms a step"
+                    print(f"decode of {label}, clients={clients}: {figures}", flush=True)
             finally:
                 router.terminate()
 
