@@ -21,7 +21,7 @@ pub const MAX_GRAMMAR_BYTES: usize = 256 << 10;
 /// Compiled grammars that are kept. When there are more, all are forgotten.
 const CACHED: usize = 64;
 /// llguidance recurses for each rule in a chain, and for each property of an object. The deepest
-/// grammars within the limits touch about a third of this without optimisation.
+/// grammars within the limits touch up to half of this without optimisation.
 const COMPILER_STACK_BYTES: usize = 256 << 20;
 
 /// A grammar in llguidance's Lark syntax, which can also hold regular expressions and JSON schemas.

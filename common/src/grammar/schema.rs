@@ -14,6 +14,8 @@ const MAX_COUNTS: [(usize, &str); 3] =
     [(1 << 18, "values"), (10_000, "properties"), (128, "patternProperties")];
 const MAX_DEPTH: usize = 256;
 
+const MAX_OWN_PROPERTIES: usize = 1024;
+
 pub fn check(schema: &Value) -> Result<()> {
     ensure!(schema.is_object(), "expected a JSON schema, which is an object");
     Walk { root: schema, targets: HashMap::new() }.extent(schema, 0).map(drop)
@@ -51,6 +53,10 @@ impl<'a> Walk<'a> {
         let reference = value["$ref"].as_str();
         let keys = |name| value[name].as_object().map_or(0, Map::len);
         let properties = keys("properties").max(value["required"].as_array().map_or(0, Vec::len));
+        ensure!(
+            properties <= MAX_OWN_PROPERTIES,
+            "an object has over {MAX_OWN_PROPERTIES} properties"
+        );
         let counts = [1, properties, keys("patternProperties")];
         let mut extent = Extent { counts, depth: 0, refers: reference.is_some() };
         if let Some(reference) = reference {

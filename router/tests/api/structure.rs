@@ -142,7 +142,10 @@ fn bad_and_huge_grammars_are_refused_by_field() {
         schema(chain(5000, |next| next)),
         schema(chain(60, doubling)),
         schema(json!({"type": "string", "allOf": vec![either; 60]})),
-        schema(json!({"properties": keys(10_001, |key| key.to_string())})),
+        schema(json!({"properties": keys(1025, |key| key.to_string())})),
+        schema(
+            json!({"allOf": vec![json!({"properties": keys(1001, |key| key.to_string())}); 10]}),
+        ),
         schema(json!({"patternProperties": keys(129, |key| format!("^{key}$"))})),
         schema(json!({"const": "x".repeat(300_000)})),
         regex("a("),
