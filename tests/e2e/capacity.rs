@@ -54,22 +54,22 @@ fn a_server_that_cannot_fit_loads_nothing() {
     Process::spawn(&mut router).assert_refuses("does not fit at --tp 1");
 }
 
-#[test]
-fn attention_groups_hold_requests_that_one_pool_would_retract() {
-    let model = Fixture::named("deepseek-v3").write();
-    let requests = ["a", "b"].map(|name| greedy(&prompt(name, 10), 30));
-    let retractions = |groups: usize| {
-        let pool = "--max-total-tokens 48 --schedule-conservativeness 0";
-        let flags = format!("--tp 2 --enable-dp-attention --dp-size {groups} {pool}");
-        let replies = Launch::new(model.path()).serve(&flags).generate_together(&requests);
-        replies.iter().map(|reply| reply.meta_info.num_retractions).sum::<usize>()
-    };
-    assert_ne!(retractions(1), 0);
-    assert_eq!(retractions(2), 0);
-}
-
 mod cpu {
     use super::*;
+
+    #[test]
+    fn attention_groups_hold_requests_that_one_pool_would_retract() {
+        let model = Fixture::named("deepseek-v3").write();
+        let requests = ["a", "b"].map(|name| greedy(&prompt(name, 10), 30));
+        let retractions = |groups: usize| {
+            let pool = "--max-total-tokens 48 --schedule-conservativeness 0";
+            let flags = format!("--tp 2 --enable-dp-attention --dp-size {groups} {pool}");
+            let replies = Launch::on_cpu(model.path()).serve(&flags).generate_together(&requests);
+            replies.iter().map(|reply| reply.meta_info.num_retractions).sum::<usize>()
+        };
+        assert_ne!(retractions(1), 0);
+        assert_eq!(retractions(2), 0);
+    }
 
     #[test]
     fn an_fp8_cache_doubles_the_default_pool() {

@@ -1,5 +1,6 @@
 //! Every fixture agrees with transformers, however it is split and whichever kernels run it.
 
+use std::env;
 use std::path::Path;
 
 use lockstep_tests::client::{greedy, scoring};
@@ -9,15 +10,31 @@ use lockstep_tests::reference::differences;
 use lockstep_tests::weights::prompt;
 use safetensors::Dtype;
 
-fn assert_all_agree(serve: impl Fn(&Path) -> Cluster) {
-    for fixture in Fixture::all() {
+fn assert_agree(fixtures: impl IntoIterator<Item = Fixture>, serve: impl Fn(&Path) -> Cluster) {
+    for fixture in fixtures {
         fixture.assert_parity(&serve(fixture.write().path()));
     }
 }
 
+/// A simulated GPU is slow, so most tests give it only the most awkward fixture of each kind.
+fn fixtures() -> Box<dyn Iterator<Item = Fixture>> {
+    match env::var_os("GPUSIM") {
+        Some(_) => Box::new(["llama-yarn", "deepseek-v3-fp8"].into_iter().map(Fixture::named)),
+        None => Box::new(Fixture::all()),
+    }
+}
+
+fn assert_all_agree(serve: impl Fn(&Path) -> Cluster) {
+    assert_agree(fixtures(), serve);
+}
+
+fn assert_mixtures_agree(serve: impl Fn(&Path) -> Cluster) {
+    assert_agree(fixtures().filter(|it| it.config.get("num_experts_per_tok").is_some()), serve);
+}
+
 #[test]
 fn one_rank() {
-    assert_all_agree(|model| Launch::new(model).serve(""));
+    assert_agree(Fixture::all(), |model| Launch::new(model).serve(""));
 }
 
 #[test]
@@ -34,12 +51,6 @@ fn two_nodes() {
 #[test]
 fn more_ranks_than_kv_heads() {
     assert_all_agree(|model| Launch::new(model).serve_nodes(2, "--tp 4"));
-}
-
-fn assert_mixtures_agree(serve: impl Fn(&Path) -> Cluster) {
-    for fixture in Fixture::mixtures() {
-        fixture.assert_parity(&serve(fixture.write().path()));
-    }
 }
 
 #[test]

@@ -50,11 +50,6 @@ impl Fixture {
         })
     }
 
-    /// The fixtures that are mixtures of experts.
-    pub fn mixtures() -> impl Iterator<Item = Self> {
-        Self::all().filter(|fixture| fixture.config.get("num_experts_per_tok").is_some())
-    }
-
     /// For a server that runs in `dtype`, with this `--kv-cache-dtype` if any.
     pub fn tolerance(&self, dtype: Dtype, cache: Option<&str>) -> Tolerance {
         // A GPU multiplies FP8 weights by FP8 activations, and a CPU by 16-bit ones.

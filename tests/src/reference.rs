@@ -67,9 +67,10 @@ impl Continuation {
 
             let (best, best_logprob) = expected[0];
             if chosen.1 != best {
-                let mut ties =
-                    expected.iter().filter(|entry| best_logprob - entry.1 < tolerance.worst);
-                if !ties.any(|entry| entry.0 == chosen.1) {
+                // A tie can take in more tokens than are listed, but only if it takes in the last.
+                let listed = expected.iter().find(|entry| entry.0 == chosen.1);
+                let (_, at_most) = listed.unwrap_or(&expected[expected.len() - 1]);
+                if best_logprob - at_most >= tolerance.worst {
                     println!("chose {chosen:?} from {expected:?}");
                     errors.push(f64::INFINITY);
                 }
