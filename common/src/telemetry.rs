@@ -22,7 +22,9 @@ pub fn init(level: LogLevel) {
         .with_writer(std::io::stderr)
         .with_ansi(std::io::stderr().is_terminal())
         .with_target(false);
-    let targets = Targets::new().with_default(Level::ERROR).with_target("lockstep", level);
+    let targets = Targets::new()
+        .with_default(Level::ERROR)
+        .with_targets(["lockstep", "router", "worker"].map(|ours| (ours, level)));
     tracing_subscriber::registry().with(lines).with(targets).init();
 }
 

@@ -12,7 +12,11 @@ use safetensors::Dtype;
 
 fn assert_agree(fixtures: impl IntoIterator<Item = Fixture>, serve: impl Fn(&Path) -> Cluster) {
     for fixture in fixtures {
-        fixture.assert_parity(&serve(fixture.write().path()));
+        let folder = fixture.write();
+        let cluster = serve(folder.path());
+        fixture.assert_parity(&cluster);
+        // Recovery would hide a rank that crashes on some batches.
+        assert!(cluster.processes.iter().all(|process| !process.output().contains("recovering")));
     }
 }
 

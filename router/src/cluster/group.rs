@@ -20,7 +20,7 @@ use super::service::{Link, News};
 
 /// A rank that does not answer a new epoch is waited for about as long as loading it again would
 /// take, within these bounds.
-const GRACE: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
+const GRACE: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(30)];
 
 /// A worker is dismissed when one of its ranks ends this often in a row before it has loaded.
 const FALSE_STARTS: usize = 3;
@@ -148,7 +148,11 @@ impl Group {
 
     /// When [`Group::expire`] is due. The watchdog times single steps, so no request is too long.
     pub fn deadline(&self) -> Option<Instant> {
+        let has_loaded =
+            |rank: &Option<Member>| rank.as_ref().is_some_and(|it| it.load_time.is_some());
         let patience = match self.phase {
+            // While the group waits for a rank to load anyway, a slow one costs it nothing.
+            Phase::Gathering if !self.ranks.iter().all(has_loaded) => return None,
             Phase::Gathering => self.members().filter_map(Member::grace).min()?,
             Phase::Serving { answered, sent } if answered == sent => return None,
             Phase::Serving { .. } => self.watchdog,

@@ -59,7 +59,7 @@ DEVICE u32 take_turn(unsigned char* turns) {
 
 // The grid is [rows, RANKS], since one multiprocessor cannot fill the links. A row's last block
 // receives, and the others send to one peer each. Senders start first and wait for nobody.
-KERNEL __launch_bounds__(CHUNKS)
+KERNEL __launch_bounds__(CHUNKS, 1)
 reduce_add_norm(const __grid_constant__ Mailboxes mailboxes, u32 rank, unsigned char* turns,
                 const volatile u32* alarm, uint4* residual, const uint4* update,
                 const uint4* weight, Operand out, float epsilon) {
