@@ -14,7 +14,7 @@ use super::error::{ApiError, Result};
 use super::journal::Entry;
 use crate::handle::Generation;
 use crate::request::{Finish, Update};
-use crate::text::{Aside, Detokenizer, Layout, PatternScanner, Splitter, StopScanner, Text};
+use crate::text::{Aside, Detokenizer, Layout, PatternScanner, Piece, Splitter, StopScanner, Text};
 
 /// How tokens become text.
 #[derive(Clone)]
@@ -141,10 +141,7 @@ impl Output {
         for choice in update.generated {
             let piece = self.text.vocabulary.piece(choice.token);
             let is_stop = update.finish == Some(Finish::Stop(choice.token));
-            let hidden = is_stop && !self.decoding.keep_stop
-                || piece.special
-                    && self.decoding.skip_special_tokens
-                    && !self.splitter.is_marker(piece);
+            let hidden = is_stop && !self.decoding.keep_stop || self.skips(piece);
             if !hidden {
                 self.detokenizer.push(piece, &mut self.decoded);
             }
@@ -165,6 +162,14 @@ impl Output {
         self.detokenizer.finish(&mut self.decoded);
         let ending = self.scan().unwrap_or(ending);
         self.end(ending);
+    }
+
+    /// A special token that is a marker or a stop string must get to the stage that looks for it.
+    fn skips(&self, piece: &Piece) -> bool {
+        piece.special
+            && self.decoding.skip_special_tokens
+            && !self.splitter.is_marker(piece)
+            && !self.decoding.stops.iter().any(|stop| *stop.as_bytes() == *piece.bytes)
     }
 
     fn fail(&mut self, error: ApiError) {

@@ -113,6 +113,9 @@ fn stops_and_special_tokens_are_kept_on_request() {
         (json!({"stop": "b", "no_stop_trim": true}), "ab"),
         (json!({"stop": "cd"}), "abc"),
         (json!({"skip_special_tokens": false}), "a<s>bc"),
+        (json!({"stop": "<s>"}), "a"),
+        (json!({"stop": "<s>", "no_stop_trim": true}), "a<s>"),
+        (json!({"stop": "</s>"}), "abc"),
     ] {
         let body = json!({"text": "q", "sampling_params": params});
         assert_eq!(server.exchange("/generate", body, &[97, BOS, 98, 99]).1["text"], text);
