@@ -21,13 +21,13 @@ use crate::text::{CallPart, Text};
 const CHUNK: &str = "chat.completion.chunk";
 
 const UNSUPPORTED: &[Unsupported] = &[
-    ("functions", &["[]"]),
+    ("functions", &[]),
     ("function_call", &[r#""none""#, r#""auto""#]),
     ("reasoning_effort", &[]),
     ("modalities", &[r#"["text"]"#]),
     ("audio", &[]),
     ("web_search_options", &[]),
-    ("documents", &["[]"]),
+    ("documents", &[]),
     ("chat_template", &[]),
     ("add_special_tokens", &["false"]),
     ("echo", &["false"]),

@@ -15,6 +15,9 @@ use super::error::{ApiError, Result};
 /// The most bytes in a value that should be a word or two, such as a name that replies repeat.
 const MAX_SHORT_BYTES: usize = 1024;
 
+/// The most values in a field that is built as a tree, where each can cost a kilobyte.
+const MAX_TREE_VALUES: usize = 1 << 18;
+
 /// A field that would change the result and is not implemented, with the JSON values, if any, at
 /// which it changes nothing.
 pub type Unsupported = (&'static str, &'static [&'static str]);
@@ -73,6 +76,10 @@ impl<'a> Fields<'a> {
     pub fn refuse(&mut self, unsupported: &[Unsupported]) -> Result<()> {
         for (name, neutral) in unsupported {
             let Some(field) = self.take(name) else { continue };
+            // An empty list asks for nothing, and neither does a null for each prompt.
+            if field.parse::<Vec<()>>().is_ok() {
+                continue;
+            }
             // A neutral value is short, so a long one is not worth building.
             let value =
                 if field.json.len() <= MAX_SHORT_BYTES { field.parse()? } else { Value::Null };
@@ -116,6 +123,15 @@ impl<'a> Field<'a> {
 
     pub fn object(&self) -> Result<Fields<'a>> {
         Ok(Fields { prefix: format!("{}.", self.path), values: self.parse()? })
+    }
+
+    /// Comes before parsing a field of the client's own shape into trees.
+    pub fn bounded(self) -> Result<Self> {
+        // Outside strings, every value but the outermost follows a comma or an opening bracket.
+        let unescaped = self.json.replace(r"\\", "").replace(r#"\""#, "");
+        let outside = unescaped.split('"').step_by(2);
+        let values = outside.map(|part| part.matches([',', '[', '{']).count()).sum();
+        self.at_most(values, MAX_TREE_VALUES, "values").map(|()| self)
     }
 
     pub fn bytes(&self) -> usize {

@@ -26,10 +26,10 @@ const DEFAULT_MAX_NEW_TOKENS: usize = 128;
 
 const UNSUPPORTED: &[Unsupported] = &[
     ("input_embeds", &[]),
-    ("image_data", &["[]"]),
-    ("video_data", &["[]"]),
-    ("audio_data", &["[]"]),
-    ("lora_path", &["[]"]),
+    ("image_data", &[]),
+    ("video_data", &[]),
+    ("audio_data", &[]),
+    ("lora_path", &[]),
     ("custom_logit_processor", &[]),
     ("session_params", &["{}"]),
     ("return_hidden_states", &["false"]),

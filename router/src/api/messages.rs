@@ -17,13 +17,14 @@ pub fn read<'a>(
     text: &Text,
     tools: Vec<Value>,
 ) -> Result<(Vec<Token>, Turn, Field<'a>)> {
-    let field = fields.require("messages")?;
+    let field = fields.require("messages")?.bounded()?;
     let messages = field.items(MAX_MESSAGES)?;
     if !field.is_list() || messages.is_empty() {
         return Err(field.invalid("expected a list of at least one message"));
     }
     let messages: Vec<_> = messages.iter().map(read_message).collect::<Result<_>>()?;
-    let mut variables = fields.read_or("chat_template_kwargs", Object::new())?;
+    let variables = fields.take("chat_template_kwargs");
+    let mut variables = variables.map_or(Ok(Object::new()), |it| it.bounded()?.parse())?;
     let continued = fields.read_or("continue_final_message", false)?;
     if let Some(wanted) = fields.read::<bool>("add_generation_prompt")? {
         if wanted && continued {

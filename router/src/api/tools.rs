@@ -71,7 +71,7 @@ fn read_tools(field: Field) -> Result<(Vec<Tool>, Vec<Value>)> {
             false => Err(field.invalid(format_args!("another tool is named {}", tool.name))),
         }
     };
-    field.items(MAX_TOOLS)?.iter().map(read).collect()
+    field.bounded()?.items(MAX_TOOLS)?.iter().map(read).collect()
 }
 
 fn read_tool(field: &Field) -> Result<Tool> {

@@ -78,6 +78,20 @@ fn bad_chats_are_refused_by_field() {
 }
 
 #[test]
+fn too_many_values_are_refused_but_commas_in_a_string_are_none() {
+    let (mut server, many) = (Server::new(), vec![0; 1 << 18]);
+    let messages = |note: Value| json!({"messages": [{"role": "\\", "note": note}]});
+    let cases = [
+        ("messages", messages(json!(many))),
+        ("chat_template_kwargs", json!({"chat_template_kwargs": {"many": many}})),
+        ("tools", json!({"tools": [{"function": {"name": "f", "parameters": {"enum": many}}}]})),
+    ];
+    assert_refused(&server, CHAT, chat(json!({})), &cases);
+    let (_, reply) = server.exchange(CHAT, messages(format!("\"{many:?}").into()), &[97]);
+    assert_eq!(reply["choices"][0]["message"]["content"], "a");
+}
+
+#[test]
 fn bad_native_calls_are_refused_by_field() {
     let params = |params: Value| json!({"sampling_params": params});
     let cases = [
@@ -92,6 +106,7 @@ fn bad_native_calls_are_refused_by_field() {
         ("top_logprobs_num", json!({"return_logprob": true, "top_logprobs_num": 33})),
         ("rid", json!({"rid": "r".repeat(1025)})),
         ("image_data", json!({"image_data": "cat.png"})),
+        ("lora_path", json!({"lora_path": [null, "adapter"]})),
     ];
     assert_refused(&Server::new(), "/generate", json!({"text": "a"}), &cases);
 }
@@ -111,6 +126,8 @@ fn neutral_values_of_unsupported_fields_are_accepted() {
     });
     let (_, reply) = Server::new().exchange(CHAT, chat(neutral), &[97]);
     assert_eq!(reply["choices"][0]["message"]["content"], "a");
+    let nulls = json!({"text": ["q"], "lora_path": [null], "image_data": [null], "audio_data": []});
+    assert_eq!(Server::new().exchange("/generate", nulls, &[97]).1[0]["text"], "a");
 }
 
 #[test]
