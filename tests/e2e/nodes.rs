@@ -1,5 +1,6 @@
 //! The ways in which a cluster of several nodes comes together, and how its ranks end.
 
+use std::fs;
 use std::net::TcpListener;
 
 use lockstep_proto::cluster::cluster_client::ClusterClient;
@@ -60,6 +61,25 @@ fn nodes_have_their_own_addresses_and_copies() {
     };
     let commands = [launch.router_of(2, "--tp 2"), worker(0, "127.0.0.2"), worker(1, "127.0.0.3")];
     fixture.assert_parity(&launch.start(commands));
+}
+
+#[test]
+fn an_unfinished_download_on_the_routers_machine_does_not_stop_it() {
+    let (fixture, cache) = (Fixture::named("llama3"), tempfile::tempdir().unwrap());
+    let (whole, partial) = (fixture.write(), fixture.write());
+    fs::remove_file(partial.path().join("model-00002-of-00003.safetensors")).unwrap();
+    let (repository, commit) = (cache.path().join("models--some--model"), "0".repeat(40));
+    for folder in ["refs", "snapshots"] {
+        fs::create_dir_all(repository.join(folder)).unwrap();
+    }
+    fs::write(repository.join("refs/main"), &commit).unwrap();
+    fs::rename(partial.path(), repository.join("snapshots").join(commit)).unwrap();
+
+    let launch = Launch::new("some/model").env("HF_HUB_OFFLINE", "1");
+    let launch = launch.env("HF_HUB_CACHE", cache.path().to_str().unwrap());
+    let mut worker = launch.worker(0);
+    worker.arg("--model-path").arg(whole.path());
+    fixture.assert_parity(&launch.start([launch.router_of(1, ""), worker]));
 }
 
 #[test]

@@ -4,6 +4,8 @@ mod group;
 mod roster;
 mod service;
 
+use std::convert::identity;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -64,7 +66,8 @@ impl Cluster {
         let host = wanted.rsplit_once(':').map_or(wanted, |(host, _)| host);
         let address = format!("{host}:{}", listener.local_addr()?.port());
         if settings.dist_init_addr.is_some() {
-            tracing::info!("waiting for workers at {address}");
+            // A machine's own name often resolves to loopback there, which this line then shows.
+            tracing::info!("waiting for workers at {}", listener.local_addr()?);
         }
 
         let mut shared = settings.clone();
@@ -135,9 +138,14 @@ fn server(settings: &Settings) -> Result<Server> {
 
 /// The digest that workers' weights must have, if the router has a copy to take it from.
 fn own_weights(settings: &Settings, files: &ModelFiles) -> Result<Option<u64>> {
-    let compared = settings.dist_init_addr.is_some() && settings.load_format != LoadFormat::Dummy;
-    let has_any = compared && files.weight_files()?.iter().any(|path| path.exists());
-    has_any.then(|| files.weight_digest()).transpose()
+    if settings.dist_init_addr.is_none() || settings.load_format == LoadFormat::Dummy {
+        return Ok(None);
+    }
+    let mut present = files.weight_files()?.into_iter().map(|path| path.exists());
+    // A folder that lacks some is damaged, but the hub's cache may hold a download that is not done.
+    let is_folder = Path::new(&settings.model_path).is_dir();
+    let has_copy = if is_folder { present.any(identity) } else { present.all(identity) };
+    has_copy.then(|| files.weight_digest()).transpose()
 }
 
 /// Sleeps for ever if there is no deadline.
