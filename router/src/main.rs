@@ -37,7 +37,7 @@ struct Flags {
     settings: Settings,
 
     /// Also runs this node's ranks; above 0, runs only those, as `worker` does
-    #[arg(long, requires = "dist_init_addr")]
+    #[arg(long)]
     node_rank: Option<usize>,
 
     #[command(flatten)]
@@ -57,6 +57,10 @@ async fn run() -> Result<()> {
         settings::parse(std::env::args_os())?;
     telemetry::init(settings.log_level);
     settings.ignored.log();
+    ensure!(
+        node_rank.unwrap_or(0) == 0 || settings.dist_init_addr.is_some(),
+        "a --node-rank above 0 needs --dist-init-addr, at which it reaches the router"
+    );
     ensure!(
         node_rank.is_none()
             || settings.cluster_tls_cert.is_none()

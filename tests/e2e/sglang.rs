@@ -53,6 +53,13 @@ fn the_router_and_the_ranks_take_the_tokenizer_from_its_own_path() {
 }
 
 #[test]
+fn a_script_for_any_number_of_nodes_needs_no_address_for_one() {
+    let fixture = Fixture::named("llama3");
+    let model = fixture.write();
+    fixture.assert_parity(&Launch::new(model.path()).serve("--nnodes 1 --node-rank 0"));
+}
+
+#[test]
 fn flags_that_the_model_contradicts() {
     let model = Fixture::named("llama3").write();
     for (flags, cause) in [

@@ -43,6 +43,8 @@ fn wrong_flags() {
         ("--dtype int4", "int4"),
         ("--context-length 1025", "--context-length"),
         ("--tp 2 --nnodes 2", "--dist-init-addr"),
+        ("--tp 2 --nnodes 2 --node-rank 0", "--dist-init-addr"),
+        ("--node-rank 1", "--dist-init-addr"),
     ] {
         assert_refused(model.path(), flags, cause);
     }
