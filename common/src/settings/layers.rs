@@ -46,9 +46,13 @@ pub(super) fn parse_from<T: Parser>(
     }
     for (key, value) in &environment {
         if let Some(arg) = find(&command, key) {
-            let flag =
-                as_flag(arg, value).with_context(|| PREFIX.to_owned() + &key.to_uppercase())?;
+            let flag = as_flag(arg, value).with_context(|| variable(key))?;
             lower.insert(arg.get_id().to_string(), flag);
+        } else if let name = nearest(&command, key)
+            && strsim::damerau_levenshtein(&variable(key), &variable(name)) <= 1 + name.len() / 10
+        {
+            // Only a near miss is a mistake: the environment also serves other programs.
+            bail!("there is no setting {}; did you mean {}?", variable(key), variable(name));
         }
     }
     words.splice(1..1, lower.into_values().flatten().map(OsString::from));
@@ -75,9 +79,7 @@ fn read_file(command: &Command, path: &Path) -> Result<BTreeMap<String, Option<S
         serde_json::from_value(document).ok().context("expected settings by name")?;
     let entry = |(key, value): (String, Value)| {
         let Some(arg) = find(command, &key) else {
-            let likeness = |name: &&str| (strsim::jaro(&key, name) * 1e3) as u32;
-            let nearest = command.get_arguments().filter_map(Arg::get_long).max_by_key(likeness);
-            bail!("there is no setting {key:?}; did you mean {:?}?", nearest.unwrap_or_default());
+            bail!("there is no setting {key:?}; did you mean {:?}?", nearest(command, &key));
         };
         let flag = match value {
             Value::Null => Ok(None),
@@ -94,14 +96,25 @@ fn read_file(command: &Command, path: &Path) -> Result<BTreeMap<String, Option<S
     entries.into_iter().flatten().map(entry).collect()
 }
 
+fn settings(command: &Command) -> impl Iterator<Item = &Arg> {
+    command.get_arguments().filter(|arg| !matches!(arg.get_id().as_str(), "help" | "version"))
+}
+
 fn find<'a>(command: &'a Command, key: &str) -> Option<&'a Arg> {
     let name = key.replace('_', "-");
-    let settings =
-        command.get_arguments().filter(|arg| !matches!(arg.get_id().as_str(), "help" | "version"));
-    settings.into_iter().find(|arg| {
+    settings(command).find(|arg| {
         arg.get_long() == Some(&name)
             || arg.get_all_aliases().is_some_and(|all| all.contains(&&*name))
     })
+}
+
+fn nearest<'a>(command: &'a Command, key: &str) -> &'a str {
+    let likeness = |name: &&str| (strsim::jaro(&key.replace('_', "-"), name) * 1e3) as u32;
+    settings(command).filter_map(Arg::get_long).max_by_key(likeness).unwrap_or_default()
+}
+
+fn variable(key: &str) -> String {
+    PREFIX.to_owned() + &key.replace('-', "_").to_uppercase()
 }
 
 fn takes_many(arg: &Arg) -> bool {
@@ -183,6 +196,17 @@ mod tests {
             texts.push(format!("{error:#}"));
         }
         assert_eq!(texts.iter().find(|text| text.contains("hush")), None);
+    }
+
+    #[test]
+    fn a_misspelt_variable_is_refused_and_a_foreign_one_is_not() {
+        let with = |key| parse(("a.toml", "model = 'm'"), &[(key, "x")], &[]);
+        for key in ["api_kye", "apikey"] {
+            assert!(with(key).unwrap_err().to_string().ends_with("did you mean LOCKSTEP_API_KEY?"));
+        }
+        for key in ["cluster_token", "cpu_isa", "service_host", "home", "version"] {
+            assert!(with(key).is_ok(), "{key}");
+        }
     }
 
     #[test]

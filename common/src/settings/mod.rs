@@ -56,7 +56,7 @@ pub struct Settings {
     #[arg(long)]
     pub grpc_port: Option<u16>,
 
-    /// The bearer token for all routes but the probes and /metrics; LOCKSTEP_API_KEY hides it from ps
+    /// The bearer token for all routes but the probes; LOCKSTEP_API_KEY hides it from ps
     #[arg(long, allow_hyphen_values = true)]
     #[serde(skip)]
     pub api_key: Option<Secret>,
