@@ -81,7 +81,7 @@ fn a_small_pool_lowers_the_context() {
     server.processes[0].wait_to_log("the context is lowered from 1024");
 }
 
-/// SGLang's issue 2746: limits that were ignored, a pool that ran out, and a hang on resuming.
+/// A chain that has hung SGLang: limits that were ignored, a pool that ran out, and a resumption.
 #[test]
 fn a_crowd_in_a_tiny_pool_all_finish_and_the_watchdog_stays_silent() {
     const POOL: usize = 384;
