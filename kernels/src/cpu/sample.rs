@@ -110,11 +110,16 @@ fn floor<V: Lanes>(row: &[f32], peak: f32, sampling: &Sampling) -> f32 {
             true => at_least::<V>(row, floor).into_iter().map(|token| weigh(token).1).sum(),
             false => mass::<V>(row, peak, temperature),
         };
-        // Tokens that would not reach `1 - top_p` if the whole vocabulary were like them are out.
-        let negligible = peak + temperature * ((1.0 - top_p) * total / row.len() as f32).ln();
-        let candidates = at_least::<V>(row, floor.max(negligible.min(peak)));
-        floor =
-            nucleus_edge(&mut candidates.into_iter().map(weigh).collect::<Vec<_>>(), top_p * total);
+        // The nucleus is usually a small part of the vocabulary, so look a little deeper each time.
+        let mut candidates = Vec::new();
+        for depth in [3.0, 5.0, 7.0, 9.0, 12.0, f32::INFINITY] {
+            let found = at_least::<V>(row, floor.max(peak - depth * temperature));
+            candidates = found.into_iter().map(weigh).collect();
+            if total_weight(&candidates) >= top_p * total {
+                break;
+            }
+        }
+        floor = nucleus_edge(&mut candidates, top_p * total);
     }
     floor.max(peak + temperature * min_p.ln())
 }
@@ -125,11 +130,15 @@ fn nucleus_edge(mut weighted: &mut [(f32, f32)], mut wanted: f32) -> f32 {
         let half = weighted.len() / 2;
         weighted.select_nth_unstable_by(half, |a, b| b.0.total_cmp(&a.0));
         let (upper, lower) = weighted.split_at_mut(half);
-        let above = upper.iter().map(|&(_, weight)| f64::from(weight)).sum::<f64>() as f32;
+        let above = total_weight(upper);
         (weighted, wanted) =
             if above >= wanted { (upper, wanted) } else { (lower, wanted - above) };
     }
     weighted[0].0
+}
+
+fn total_weight(weighted: &[(f32, f32)]) -> f32 {
+    weighted.iter().map(|&(_, weight)| f64::from(weight)).sum::<f64>() as f32
 }
 
 /// The Gumbel-max draw. A cheap bound on the noise spares nearly every token its two logarithms.
