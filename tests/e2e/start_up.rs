@@ -51,6 +51,14 @@ fn wrong_flags() {
 }
 
 #[test]
+fn sizes_beyond_reason() {
+    let model = Fixture::named("qwen2").write_description();
+    for flag in ["--chunked-prefill-size", "--max-running-requests", "--tp-size"] {
+        assert_refused(model.path(), &format!("{flag} 2000000000"), flag);
+    }
+}
+
+#[test]
 fn settings_that_are_not_implemented() {
     for (field, value, cause) in [
         ("architectures", json!(["MambaForCausalLM"]), "MambaForCausalLM"),

@@ -292,6 +292,14 @@ impl Settings {
             self.max_total_tokens.is_none_or(|tokens| tokens >= PAGE_TOKENS),
             "--max-total-tokens must be at least one page, {PAGE_TOKENS}"
         );
+        let sizes = [
+            ("--chunked-prefill-size", self.step_tokens(true), 1 << 20),
+            ("--max-running-requests", self.max_running_requests, 1 << 16),
+            ("--tp-size", tp_size, 1 << 10),
+        ];
+        for (flag, size, most) in sizes {
+            ensure!(size <= most, "{flag} {size} is beyond the limit of {most}");
+        }
         let fits_a_header =
             |key: &str| !key.is_empty() && key.bytes().all(|b| b.is_ascii_graphic());
         ensure!(

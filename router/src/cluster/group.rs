@@ -228,8 +228,9 @@ impl Group {
                 let (ours, theirs) =
                     (self.device.get_or_insert(offer.device.clone()), &offer.device);
                 if ours != theirs {
-                    let cause =
-                        format!("rank {rank} runs on {theirs}, but others on {ours}; set --device");
+                    let cause = format!(
+                        "rank {rank} runs on {theirs}, but others on {ours}; set --device or LOCKSTEP_CPU_ISA"
+                    );
                     self.ranks[rank] = None;
                     return self.dismiss_worker(rank, cause).map(|()| None);
                 }

@@ -136,12 +136,12 @@ fn start(launch: &Launch, line: &Line) -> Result<Infallible> {
     } else {
         plan::ensure_fits(&config, &settings, launch.rank, Memory::Cpu(cpu::available_memory()))?;
         let cpu = Cpu::new(setup, launch.threads, launch.address)?;
-        let place = format!("the CPU ({:?}, {} threads)", cpu.isa(), launch.threads);
+        let device = format!("the CPU with {:?}", cpu.isa());
         let runner = Runner::load(cpu, source, grammars)?;
         drop(weights);
-        loaded(place);
+        loaded(format!("{device} and {} threads", launch.threads));
         let budget = settings.max_total_tokens.map_or(CPU_KV_BYTES, |_| usize::MAX);
-        obey(runner, "cpu", budget, line)
+        obey(runner, &device, budget, line)
     }
 }
 
