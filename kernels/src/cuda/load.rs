@@ -12,6 +12,13 @@ use super::rows::Rope;
 use super::{Cuda, Vector};
 use crate::{Expert, Heads, HostMatrix, LatentHeads, Loader, Mixture, Setup, twin};
 
+impl Cuda {
+    fn encode(&mut self, values: &[f32]) -> Result<Buffer> {
+        let bits: Vec<_> = values.iter().map(|&value| self.setup.dtype.encode(value)).collect();
+        self.uploader.buffer(&bits)
+    }
+}
+
 impl Loader for Cuda {
     type Matrix = Matrix;
     type Vector = Vector;

@@ -10,6 +10,7 @@ mod compile;
 mod device;
 mod experts;
 mod form;
+mod graphs;
 mod group;
 mod latent;
 mod libraries;
@@ -30,19 +31,17 @@ mod step;
 mod tensor_map;
 mod tiling;
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use cudarc::driver::CudaGraph;
-use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use lockstep_common::ids::{PageId, Token};
 use lockstep_common::sampling::Sampling;
 
 use self::attention::{Attention, Kv};
 use self::device::Device;
 use self::experts::{ExpertSpace, Experts};
+use self::graphs::{Graphs, bucket};
 use self::group::Group;
 use self::latent::{Latent, LatentKv, LatentMaps};
 pub use self::libraries::gpu_count;
@@ -82,8 +81,7 @@ struct Current {
 /// One rank's GPU. It is used on the thread that made it, which holds the device's context.
 pub struct Cuda {
     // These two are dropped first, and in this order: a hung collective would block all the rest.
-    /// By the padded rows of the whole batch and of the own part.
-    graphs: HashMap<(Stage, [usize; 2]), Option<CudaGraph>>,
+    graphs: Graphs,
     group: Group,
 
     setup: Setup,
@@ -131,7 +129,7 @@ impl Cuda {
             sampler::unit(),
         ])?;
         Ok(Self {
-            graphs: HashMap::new(),
+            graphs: Graphs::new(),
             group: Group::new(&device, setup)?,
             setup,
             options,
@@ -178,31 +176,6 @@ impl Cuda {
         let edge = |round: usize| picks.min(round * self.setup.picks_per_round());
         edge(round)..edge(round + 1)
     }
-
-    fn record(
-        &mut self,
-        operations: impl FnOnce(&mut Self) -> Result<()>,
-    ) -> Result<Option<CudaGraph>> {
-        // The stricter mode would fail the thread that waits for the previous step.
-        self.device
-            .stream
-            .begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-        let outcome = operations(self);
-        let graph = self.device.stream.end_capture(CUgraphInstantiate_flags(0));
-        outcome?;
-        graph.context("cannot record a CUDA graph")
-    }
-
-    fn encode(&mut self, values: &[f32]) -> Result<Buffer> {
-        let bits: Vec<_> = values.iter().map(|&value| self.setup.dtype.encode(value)).collect();
-        self.uploader.buffer(&bits)
-    }
-}
-
-/// The size that a decode batch is padded to. From 32 rows on, that adds less than a quarter.
-fn bucket(rows: usize) -> usize {
-    let power = rows.next_power_of_two();
-    power.min(rows.next_multiple_of((power / 8).max(8)))
 }
 
 impl Backend for Cuda {
@@ -279,16 +252,10 @@ impl Backend for Cuda {
         operations: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
         self.group.alarm.check()?;
-        if !(self.options.graphs && self.is_decode) {
-            return operations(self);
+        match self.options.graphs && self.is_decode {
+            true => self.replay(stage, operations),
+            false => operations(self),
         }
-        let key =
-            (stage, [self.whole.rows, if stage == Stage::Forward { self.own.rows } else { 0 }]);
-        if !self.graphs.contains_key(&key) {
-            let graph = self.record(operations)?;
-            self.graphs.insert(key, graph);
-        }
-        Ok(self.graphs[&key].iter().try_for_each(CudaGraph::launch)?)
     }
 
     fn steer(&mut self, steers: Vec<Steer>) -> Result<()> {

@@ -9,26 +9,20 @@ use super::memory::{CHUNK, Rows};
 use crate::{Batch, Dtype};
 
 const THREADS: usize = 256;
-/// Fewer rows cost no less: the products are bound by their weights.
-const FEWEST_ROWS: usize = 16;
 
 pub fn unit(dtype: Dtype) -> Unit {
     Unit::new("own_rows.cu", dtype, &[])
 }
 
-/// The own spans as a batch of their own, and the rows that it is padded to. Each such size needs
-/// another graph for each size of the whole, so a decode batch has few of them. An idle group
-/// works on padding, so no operation meets a batch without rows.
+/// The own spans as a batch of their own, and the rows that it is padded to. In decode that picks a
+/// graph, so it is the same for every group. An idle group works on padding, so no operation meets a
+/// batch without rows.
 pub fn part_of(batch: &Batch, padded_rows: usize) -> (Batch, usize) {
     let (spans, rows) = (batch.own_spans().to_vec(), batch.own_rows());
     if !batch.is_decode() {
         return (Batch { spans, own: None, picks: Vec::new() }, rows.len().max(1));
     }
-    let padded = match batch.own {
-        Some(_) => rows.len().next_power_of_two().max(FEWEST_ROWS).min(padded_rows),
-        None => padded_rows,
-    };
-    (Batch { spans, own: None, picks: batch.picks[rows].to_vec() }, padded)
+    (Batch { spans, own: None, picks: batch.picks[rows].to_vec() }, padded_rows)
 }
 
 pub struct OwnRows {
@@ -52,5 +46,21 @@ impl OwnRows {
         let chunks = x.width / CHUNK;
         let grid = [whole.rows, chunks.div_ceil(THREADS)];
         self.widen.launch(grid, THREADS, &[&own.message, &x.buffer, &out.buffer, &chunks])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Pick, Span};
+
+    #[test]
+    fn uneven_groups_replay_the_same_graph() {
+        let spans: Vec<_> = (0..60).map(|slot| Span { slot, start: 0, len: 1 }).collect();
+        let pick = |row| Pick { row, slot: row, position: 1, sample: true, top: 0 };
+        let whole = Batch { spans, own: None, picks: (0..60).map(pick).collect() };
+        let padded = [0..0, 0..3, 3..30, 30..60]
+            .map(|own| part_of(&Batch { own: Some(own), ..whole.clone() }, 64).1);
+        assert_eq!(padded, [64; 4]);
     }
 }
