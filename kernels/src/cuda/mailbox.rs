@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 
 use super::alarm::Alarm;
 use super::compile::Unit;
-use super::device::{Argument, Device, Kernel};
+use super::device::{ByValue, Device, Kernel};
 use super::memory::{Buffer, CHUNK, Rows};
 use super::{Current, Vector};
 use crate::Setup;
@@ -91,20 +91,6 @@ impl Drop for Opened {
     }
 }
 
-/// Every rank's mailbox, as the kernel takes them.
-#[derive(Default)]
-struct Mailboxes([u64; MAX_RANKS]);
-
-impl Argument for Mailboxes {
-    fn bits(&self) -> u64 {
-        self.0[0]
-    }
-
-    fn record(&self) -> Option<&[u64]> {
-        Some(&self.0)
-    }
-}
-
 /// This rank's mailbox. It outlasts epochs, since it must not be freed while a peer has it open.
 pub struct Mailbox {
     device: Arc<Device>,
@@ -115,7 +101,8 @@ pub struct Mailbox {
     own: Buffer,
     turns: Buffer,
     peers: Vec<Opened>,
-    all: Mailboxes,
+    /// Every rank's mailbox, as the kernel takes them.
+    all: ByValue<[u64; MAX_RANKS]>,
 }
 
 impl Mailbox {
@@ -130,7 +117,7 @@ impl Mailbox {
             own: Buffer::new(device, own)?,
             turns: Buffer::new(device, turns)?,
             peers: Vec::new(),
-            all: Mailboxes::default(),
+            all: ByValue([0; MAX_RANKS]),
         }))
     }
 

@@ -3,11 +3,12 @@
 //! Every kind of attention is launched this way. kernels/pieces.cuh is the other side.
 
 use anyhow::Result;
+use bytemuck::{Pod, Zeroable};
 
 use super::Current;
 use super::compile::Unit;
-use super::device::{Argument, Kernel, Module};
-use super::memory::{Buffer, CHUNK, Rows};
+use super::device::{Argument, ByValue, Kernel, Module};
+use super::memory::{Buffer, CHUNK, Operand, Rows};
 use super::tiling::{Merge, Piece, Tiling, Work};
 use crate::{Fp8, Setup, Span};
 
@@ -135,13 +136,12 @@ impl Pass {
         inputs: &[&dyn Argument],
     ) -> Result<()> {
         let Shape { threads, tile_queries, value_dim, .. } = self.shape;
-        let pair = |[low, high]: [usize; 2]| (high as u64) << 32 | low as u64;
-        let record = [
-            &[step.message, partials.address],
-            out.record().expect("rows have a record"),
-            &[pair(firsts), pair([self.kv_heads, self.tiling.group])],
-        ];
-        let (record, scale) = (Record(record.concat()), scale * std::f32::consts::LOG2_E);
+        let record = ByValue(Record {
+            addresses: [step.message, partials.address],
+            out: out.record,
+            sizes: [firsts[0], firsts[1], self.kv_heads, self.tiling.group].map(|size| size as u32),
+        });
+        let scale = scale * std::f32::consts::LOG2_E;
         let [pieces, merges] = counts.map(|count| count * self.kv_heads);
         self.attend.launch(
             [pieces, 1],
@@ -155,14 +155,10 @@ impl Pass {
 }
 
 /// The `Pass` of kernels/pieces.cuh.
-struct Record(Vec<u64>);
-
-impl Argument for Record {
-    fn bits(&self) -> u64 {
-        self.0[0]
-    }
-
-    fn record(&self) -> Option<&[u64]> {
-        Some(&self.0)
-    }
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Record {
+    addresses: [u64; 2],
+    out: Operand,
+    sizes: [u32; 4],
 }
