@@ -103,13 +103,14 @@ fn cublaslt_version() -> Option<Version> {
 fn fits(name: &str, file: &str, found: Option<Version>, driver: Version) -> Result<()> {
     let major = driver.0;
     let remedy = format!(
-        "install it from the CUDA {major} toolkit, and put {file}.so.{major} first on \
-         LD_LIBRARY_PATH"
+        "install it from the CUDA {major} toolkit, with {file}.so.{major} on LD_LIBRARY_PATH"
     );
     let found = found.with_context(|| format!("{name} is missing: {remedy}"))?;
+    // The name without a version is tried first, and then the newest, wherever they are.
     ensure!(
         (OLDEST_MAJOR..=major).contains(&found.0),
-        "{name} is from CUDA {found}, but the driver is for CUDA {driver}: {remedy}"
+        "{name} is from CUDA {found}, but the driver is for CUDA {driver}: {remedy}, and link \
+         {file}.so to it in the first folder there"
     );
     Ok(())
 }
@@ -124,6 +125,7 @@ mod tests {
         assert!(verdict(Some(Version(12, 9))).is_ok());
         let newer = verdict(Some(Version(13, 0))).unwrap_err().to_string();
         assert!(newer.starts_with("NVRTC is from CUDA 13.0, but the driver is for CUDA 12.4"));
+        assert!(newer.contains("link libnvrtc.so to it"));
         assert!(verdict(Some(Version(11, 8))).is_err());
         assert!(verdict(None).unwrap_err().to_string().contains("libnvrtc.so.12"));
     }
