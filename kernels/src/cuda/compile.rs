@@ -248,6 +248,11 @@ mod tests {
                     );
                     // The assembler says so when it makes each `wgmma` wait for the one before.
                     assert!(!log.contains("Performance Loss"), "{unit:?}:\n{log}");
+                    // Three warpgroups can trade only what they start with, or one waits for ever.
+                    let trades = SOURCES
+                        .iter()
+                        .any(|(file, text)| *file == unit.file && text.contains("grow_registers<"));
+                    assert!(!trades || log.contains("Used 168 registers"), "{unit:?}:\n{log}");
                 }
             }
         };
