@@ -29,22 +29,22 @@ struct Rank {
 /// Where the ranks run. Only processes of one node can open each other's memory.
 #[derive(Clone, Copy, PartialEq)]
 enum Apart {
-    Threads,
     Processes,
     Nodes,
 }
 
-/// A rank in a process of its own is this same test, run again.
-fn on_ranks(ranks: usize, apart: Apart, work: impl Fn(Rank) + Sync) {
-    let rank = |rank, folder: PathBuf| Rank { rank, ranks, folder, meetings: 0 };
+/// A rank is this same test, run again. NCCL's graphs can deadlock where ranks share a process.
+fn on_ranks(ranks: usize, apart: Apart, work: impl FnOnce(Rank)) {
     if let (Ok(own), Some(folder)) = (env::var("TEST_RANK"), env::var_os("TEST_FOLDER")) {
-        return work(rank(own.parse().unwrap(), folder.into()));
+        return work(Rank {
+            rank: own.parse().unwrap(),
+            ranks,
+            folder: folder.into(),
+            meetings: 0,
+        });
     }
     let (folder, test) = (tempfile::tempdir().unwrap(), thread::current());
     let run = |own: usize| {
-        if apart == Apart::Threads {
-            return work(rank(own, folder.path().into()));
-        }
         let mut command = Command::new(env::current_exe().unwrap());
         command.args(["--exact", test.name().unwrap(), "--nocapture"]);
         command.env("TEST_RANK", own.to_string()).env("TEST_FOLDER", folder.path());
@@ -114,7 +114,7 @@ fn groups(dtype: Dtype, hidden: usize) -> Groups {
 #[test]
 fn two_ranks_match_one() {
     need_gpus!(2);
-    on_ranks(2, Apart::Threads, |mut rank| {
+    on_ranks(2, Apart::Nodes, |mut rank| {
         rank.check(&Products { dtype: Dtype::Bf16, hidden: 80, inner: 48, steps: vec![3, 20, 4] });
         rank.check(&Choices::small(Dtype::F16));
         rank.check(&groups(Dtype::F16, 48));
@@ -124,7 +124,7 @@ fn two_ranks_match_one() {
 #[test]
 fn a_rank_may_have_an_empty_shard() {
     need_gpus!(2);
-    on_ranks(2, Apart::Threads, |mut rank| {
+    on_ranks(2, Apart::Processes, |mut rank| {
         rank.check(&Products { dtype: Dtype::F16, hidden: 32, inner: 16, steps: vec![1, 20] });
         rank.check(&Choices { vocab: 21, prompt: 3, ..Choices::small(Dtype::Bf16) });
     });
