@@ -39,13 +39,30 @@ pub struct Steer {
     pub reported: Vec<Token>,
 }
 
+/// One attention group's share of a batch.
+#[derive(Clone, Debug)]
+pub struct Part {
+    pub spans: Range<usize>,
+    /// The most that any group has.
+    pub most_spans: usize,
+}
+
+impl Part {
+    /// A group's spans start at `first_of` it, and end where the next group's start.
+    pub fn of(group: usize, groups: usize, first_of: impl Fn(usize) -> usize) -> Self {
+        let spans = |group| first_of(group)..first_of(group + 1);
+        let most_spans = (0..groups).map(|group| spans(group).len()).fold(0, usize::max);
+        Self { spans: spans(group), most_spans }
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
     /// At most one for each slot.
     pub spans: Vec<Span>,
     /// Under data-parallel attention, the spans whose KV is on this rank. There may be none. Only
     /// their slots have page tables here.
-    pub own: Option<Range<usize>>,
+    pub own: Option<Part>,
     /// In order of rows. They are worked off in rounds of `Setup::picks_per_round`.
     pub picks: Vec<Pick>,
 }
@@ -56,11 +73,11 @@ impl Batch {
     }
 
     pub fn own_spans(&self) -> &[Span] {
-        self.own.clone().map_or(&self.spans, |own| &self.spans[own])
+        self.own.clone().map_or(&self.spans, |own| &self.spans[own.spans])
     }
 
     pub fn own_rows(&self) -> Range<usize> {
-        let first = self.own.as_ref().map_or(0, |own| rows(&self.spans[..own.start]));
+        let first = self.own.as_ref().map_or(0, |own| rows(&self.spans[..own.spans.start]));
         first..first + rows(self.own_spans())
     }
 

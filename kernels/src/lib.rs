@@ -14,7 +14,7 @@ mod survey;
 pub mod twin;
 
 pub use backend::{Backend, Interrupt, Pending, Stage};
-pub use batch::{Batch, Pick, Span, Steer};
+pub use batch::{Batch, Part, Pick, Span, Steer};
 pub use float::{Dtype, Fp8};
 pub use host::{Elements, HostMatrix, SCALE_COLUMNS, SCALE_ROWS};
 pub use loader::{Expert, HeadNorms, LatentNorms, Loader};

@@ -9,6 +9,8 @@ use super::memory::{CHUNK, Rows};
 use crate::{Batch, Dtype};
 
 const THREADS: usize = 256;
+/// Fewer rows cost no less: the products are bound by their weights.
+const FEWEST_ROWS: usize = 16;
 
 pub fn unit(dtype: Dtype) -> Unit {
     Unit::new("own_rows.cu", dtype, &[])
@@ -22,7 +24,11 @@ pub fn part_of(batch: &Batch, padded_rows: usize) -> (Batch, usize) {
     if !batch.is_decode() {
         return (Batch { spans, own: None, picks: Vec::new() }, rows.len().max(1));
     }
-    (Batch { spans, own: None, picks: batch.picks[rows].to_vec() }, padded_rows)
+    let padded = match &batch.own {
+        Some(own) => own.most_spans.next_power_of_two().max(FEWEST_ROWS).min(padded_rows),
+        None => padded_rows,
+    };
+    (Batch { spans, own: None, picks: batch.picks[rows].to_vec() }, padded)
 }
 
 pub struct OwnRows {
@@ -52,15 +58,16 @@ impl OwnRows {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Pick, Span};
+    use crate::{Part, Pick, Span};
 
     #[test]
     fn uneven_groups_replay_the_same_graph() {
         let spans: Vec<_> = (0..60).map(|slot| Span { slot, start: 0, len: 1 }).collect();
         let pick = |row| Pick { row, slot: row, position: 1, sample: true, top: 0 };
         let whole = Batch { spans, own: None, picks: (0..60).map(pick).collect() };
-        let padded = [0..0, 0..3, 3..30, 30..60]
-            .map(|own| part_of(&Batch { own: Some(own), ..whole.clone() }, 64).1);
-        assert_eq!(padded, [64; 4]);
+        let part = |group| Part::of(group, 4, |group| [0, 0, 3, 30, 60][group]);
+        let padded = [0, 1, 2, 3]
+            .map(|group| part_of(&Batch { own: Some(part(group)), ..whole.clone() }, 64).1);
+        assert_eq!(padded, [32; 4]);
     }
 }

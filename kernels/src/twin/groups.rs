@@ -6,7 +6,7 @@ use lockstep_common::sampling::Sampling;
 
 use super::sequences::advance;
 use super::{Case, Seen, alone, batch, gains, launch, matrix, noise, tokens};
-use crate::{Backend, Batch, Dtype, Heads, Pending, Setup};
+use crate::{Backend, Batch, Dtype, Heads, Part, Pending, Setup};
 
 const VOCAB: usize = 70;
 const HEADS: Heads = Heads { kv: 1, group: 2, dim: 32 };
@@ -59,7 +59,7 @@ impl Case for Groups {
         for lens in &self.steps {
             let spans = advance(&mut reached, lens);
             let first_of = |group| spans.partition_point(|span| group_of(span.slot) < group);
-            let own = Some(first_of(setup.rank)..first_of(setup.rank + 1));
+            let own = Some(Part::of(setup.rank, setup.ranks, first_of));
             let batch = Batch { own, ..batch(&spans, false, 0) };
             let pending = launch(backend, batch, &mut x, &table, |backend, x| {
                 backend.embed(&table, &mut residual)?;

@@ -4,7 +4,7 @@ use anyhow::Result;
 use lockstep_common::sampling::Sampling;
 
 use super::{Case, Seen, alone, batch, gains, launch, matrix, noise, tokens};
-use crate::{Backend, Batch, Dtype, Pending, Setup, Span};
+use crate::{Backend, Batch, Dtype, Part, Pending, Setup, Span};
 
 const VOCAB: usize = 45;
 
@@ -64,7 +64,8 @@ impl Case for Products {
                     Sampling::GREEDY,
                 )?;
             }
-            let batch = Batch { own: Some(rows / 3..rows - rows / 2), ..batch(&spans, false, 0) };
+            let own = Part { spans: rows / 3..rows - rows / 2, most_spans: rows.div_ceil(2) };
+            let batch = Batch { own: Some(own), ..batch(&spans, false, 0) };
             let pending = launch(backend, batch, &mut x, &table, |backend, x| {
                 backend.embed(&table, &mut residual)?;
                 backend.all_reduce(&mut residual)?;

@@ -9,7 +9,7 @@ use lockstep_common::plan::{Advance, Change, SlotOutput};
 use lockstep_common::sampling::Choice;
 use lockstep_common::steering::Steering;
 use lockstep_common::telemetry::one_line;
-use lockstep_kernels::{Backend, Batch, Pick, Span, Steer};
+use lockstep_kernels::{Backend, Batch, Part, Pick, Span, Steer};
 use rayon::prelude::*;
 
 use super::guide::Guide;
@@ -116,7 +116,7 @@ impl Seats {
         let Shard { rank: own, ranks: groups } = self.group;
         let first_of =
             |group| advances.partition_point(|advance| advance.slot.group(groups) < group);
-        batch.own = (groups > 1).then(|| first_of(own)..first_of(own + 1));
+        batch.own = (groups > 1).then(|| Part::of(own, groups, first_of));
         Ok((batch, Receipt(claims)))
     }
 
