@@ -1,8 +1,9 @@
 //! What streaming costs the router, with the model's time taken out.
 //!
 //! The real binary runs on one core. This process plays its only rank and all of its clients. The
-//! rank answers a step once the clients have the tokens of the one before, so no two tokens share
-//! an event: the dearest case, and the usual one with a real model.
+//! rank answers every step at once, so the router is the bottleneck, and tokens that wait for it
+//! share an event. With `--paced`, the rank waits until the clients have the tokens of the step
+//! before. Each token then costs a write: the dearest case, and the usual one with a real model.
 
 use std::collections::HashMap;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
@@ -49,6 +50,10 @@ struct Flags {
     #[arg(long, value_delimiter = ',', default_value = "128,2048")]
     lengths: Vec<usize>,
 
+    /// Makes every token an event of its own
+    #[arg(long)]
+    paced: bool,
+
     /// `cargo bench` passes this
     #[arg(long, hide = true)]
     bench: bool,
@@ -77,7 +82,7 @@ async fn main() -> Result<()> {
     let received = Arc::new(Semaphore::new(0));
     tokio::select! {
         status = router.wait() => bail!("the router has ended: {}", status?),
-        outcome = rank(rendezvous, &model, word, &received) => outcome,
+        outcome = rank(rendezvous, &model, word, flags.paced.then_some(&received)) => outcome,
         outcome = measure(&flags, http, process, &received) => outcome,
     }
 }
@@ -93,7 +98,7 @@ async fn rank(
     router: SocketAddr,
     model: &ModelConfig,
     word: Token,
-    received: &Semaphore,
+    pace: Option<&Semaphore>,
 ) -> Result<()> {
     let mut client = loop {
         match ClusterClient::connect(format!("http://{router}")).await {
@@ -121,7 +126,9 @@ async fn rank(
             Order::Open(open) => Event::Ready(Ready { epoch: open.epoch }),
             Order::Plan(plan) => {
                 let result = step(plan.try_into()?, &mut gaps, word);
-                received.acquire_many(on_their_way).await?.forget();
+                if let Some(received) = pace {
+                    received.acquire_many(on_their_way).await?.forget();
+                }
                 on_their_way = result.outputs.len() as u32;
                 Event::Result(result.into())
             }
@@ -212,13 +219,16 @@ async fn client(address: SocketAddr, call: Call, received: Arc<Semaphore>) -> Re
     let mut socket = TcpStream::connect(address).await?;
     socket.write_all(format!("POST {path} HTTP/1.1\r\n{head}\r\n\r\n{body}").as_bytes()).await?;
     let (mut reply, mut line, mut events) = (BufReader::new(socket), Vec::new(), 0);
+    let mut last_event = Vec::new();
     while reply.read_until(b'\n', &mut line).await? > 0 {
         if line.starts_with(b"data: {") {
-            received.add_permits(call.token_events.contains(&events).into());
+            received.add_permits(usize::from(call.token_events.contains(&events)));
             events += 1;
+            std::mem::swap(&mut last_event, &mut line);
         }
         line.clear();
     }
-    ensure!(events >= call.token_events.end, "{path} sent only {events} events");
+    let reached_its_length = String::from_utf8(last_event)?.contains(r#""length""#);
+    ensure!(reached_its_length, "{path} ended early, after {events} events");
     Ok(())
 }

@@ -16,7 +16,7 @@ use super::guide::Guide;
 use crate::shard::Shard;
 
 /// With fewer guides than this in a step, waking other threads costs more than it saves.
-const GUIDES_PER_THREAD: usize = 24;
+const GUIDES_PER_THREAD: usize = 8;
 
 /// The lengths of the seated sequences. Their tokens are on the device.
 pub struct Seats {
