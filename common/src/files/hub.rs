@@ -81,7 +81,7 @@ impl ProgressHandler for Bar {
         match event {
             DownloadEvent::Start { total_bytes, .. } => {
                 // The bar shows only on a terminal; a log file should say why start-up is slow too.
-                if *total_bytes > 1 << 20 {
+                if *total_bytes > 1 << 20 && self.bar.length().is_none() {
                     tracing::info!(
                         "downloading {}: {}",
                         self.bar.message(),
